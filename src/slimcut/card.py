@@ -1,0 +1,51 @@
+"""What a model carries besides its weights: how to build it, its classes and its preprocessing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from slimcut.errors import SlimcutError
+
+_ATTRIBUTE = "_slimcut_card"
+_Model = TypeVar("_Model")
+
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+
+@dataclass(frozen=True)
+class Card:
+    architecture: str | None = None  # a built-in, timm: or torchvision: name; None for the user's own class
+    options: Mapping[str, bool | int] = field(default_factory=dict)  # for that architecture's builder
+    heads: Mapping[str, int] = field(default_factory=dict)  # output layers that were given a new width
+    trained: bool = True
+    classes: tuple[str, ...] | None = None
+    image_size: int | None = None
+    mean: tuple[float, ...] | None = None  # of pixels scaled to 0..1
+    std: tuple[float, ...] | None = None
+
+    def __post_init__(self) -> None:
+        for name, kind in (("classes", str), ("mean", float), ("std", float)):
+            if getattr(self, name) is not None:
+                object.__setattr__(self, name, tuple(map(kind, getattr(self, name))))
+        if self.image_size is not None and not (isinstance(self.image_size, int) and 1 <= self.image_size <= 4096):
+            raise SlimcutError(f"The image size must be a whole number from 1 to 4096, not {self.image_size!r}.")
+        if not all(0 <= value <= 1 for value in self.mean or ()) or not all(0 < value <= 1 for value in self.std or ()):
+            raise SlimcutError(
+                f"Mean {self.mean} and std {self.std} must be for pixels scaled to 0..1, with std above 0. "
+                f"Divide 0..255 values by 255."
+            )
+
+    def preprocessing(self) -> dict[str, Any]:
+        """What a program needs to feed the model and name its outputs."""
+        return {"classes": self.classes, "image_size": self.image_size, "mean": self.mean, "std": self.std}
+
+
+def card_of(model: object) -> Card:
+    card: Card = vars(model).get(_ATTRIBUTE, Card())
+    return card
+
+
+def with_card(model: _Model, card: Card) -> _Model:
+    """Attach the card. Copies of the model, cut or not, inherit it."""
+    vars(model)[_ATTRIBUTE] = card
+    return model

@@ -1,0 +1,45 @@
+"""Everything that slimcut uses of torch's private interface."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
+from torch.nn.modules.batchnorm import _NormBase as Norm
+from torch.nn.modules.conv import _ConvNd as Conv
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["BatchNorm", "Conv", "Norm", "Schema", "TorchDispatchMode", "operator_name", "schema_of", "storage_of"]
+
+
+@dataclass(frozen=True)
+class Schema:
+    name: str
+    defaults: dict[str, Any]  # every argument, in order
+    pointwise: bool
+    data_dependent: bool
+
+
+def operator_name(operator: Any) -> str:
+    """The name that rules go by, from a string, an overload or an overload packet."""
+    if not isinstance(operator, str):
+        operator = getattr(operator, "overloadpacket", operator)._qualified_op_name
+    return str(operator).removeprefix("aten::").removesuffix("_")
+
+
+@cache
+def schema_of(func: Any) -> Schema:
+    dynamic = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+    return Schema(
+        name=operator_name(func),
+        defaults={argument.name: argument.default_value for argument in func._schema.arguments},
+        pointwise=torch.Tag.pointwise in func.tags,
+        data_dependent=func.namespace != "aten" or not dynamic.isdisjoint(func.tags),
+    )
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """A number shared by a tensor and all of its views."""
+    with torch._C.DisableTorchFunction():
+        return int(tensor.untyped_storage()._cdata) if tensor.layout == torch.strided else id(tensor)

@@ -1,0 +1,63 @@
+"""When a cut fails its replay or its check, decide how little must be given up for the next attempt."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.flow import Mask
+from slimcut.graph.trace import Trace, Value
+
+SECOND_READING, PIN_INPUTS, PIN_MODULE = range(3)
+
+
+@dataclass(frozen=True)
+class Fault:
+    """The first operation at which a cut model parts from the original."""
+
+    trace: int
+    index: int
+    why: str  # completes "they reach <operation>, which ..."
+
+
+@dataclass(frozen=True)
+class Doubt:
+    """How far a site is mistrusted. Each level above PIN_MODULE pins one more enclosing module."""
+
+    level: int
+    why: str
+
+
+def reach(trace: Trace, index: int, level: int) -> Iterator[Value]:
+    """The tensors that a doubt about one operation pins."""
+    op = trace.ops[index]
+    yield from (value for value in op.inputs if value.name is None)
+    if level == PIN_INPUTS:
+        return
+    if level == PIN_MODULE and any(earlier.data_dependent for earlier in trace.ops[: index + 1]):
+        # The pass depends on tensor values by now, so nothing later can be replayed.
+        yield from (value for later in trace.ops[index:] for value in (*later.inputs, *later.outputs))
+        return
+    around = [call for call in trace.calls if call.start <= index < call.stop]  # innermost first
+    for call in around[: level - PIN_INPUTS][-1:]:
+        yield from trace.values_in(call)
+
+
+def loses_channels(graph: ChannelGraph, trace: int, value: Value, keep: Mask) -> bool:
+    if value.name is None:
+        layout = graph.layouts[trace].get(value.id)
+        return layout is not None and not keep[layout.ids].all()
+    axes = (graph.stored.get((value.name, axis)) for axis in range(len(value.shape)))
+    return any(not keep[axis.ids].all() for axis in axes if axis)
+
+
+def raise_doubt(graph: ChannelGraph, fault: Fault, keep: Mask, before: Doubt | None) -> Doubt | None:
+    """The mildest new doubt that would change the failed cut. None if even pinning everything would not."""
+    trace = graph.traces[fault.trace]
+    op = trace.ops[fault.index]
+    if before is None and op.site in graph.ambiguous:
+        return Doubt(SECOND_READING, fault.why)
+    depth = sum(call.start <= fault.index < call.stop for call in trace.calls)
+    for level in range(before.level + 1 if before else PIN_INPUTS, PIN_MODULE + depth + 1):
+        if any(loses_channels(graph, fault.trace, value, keep) for value in reach(trace, fault.index, level)):
+            return Doubt(level, fault.why)
+    return None

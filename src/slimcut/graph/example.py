@@ -1,0 +1,54 @@
+"""Call a model on an example, whatever shape the example and the result have."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+
+def arguments(model: nn.Module, example: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A tuple is positional arguments. A list or dict is spread only if `forward` cannot take it whole."""
+    if isinstance(example, tuple):
+        return example, {}
+    signature = inspect.signature(model.forward)
+    if isinstance(example, Mapping) and set(example) <= set(signature.parameters):
+        return (), dict(example)
+    if isinstance(example, list):
+        try:
+            signature.bind(example)
+        except TypeError:
+            return tuple(example), {}
+    return (example,), {}
+
+
+def call(model: nn.Module, example: Any) -> Any:
+    args, kwargs = arguments(model, example)
+    return model(*args, **kwargs)
+
+
+def tensors_in(nest: Any, seen: set[int] | None = None) -> Iterator[torch.Tensor]:
+    """The tensors inside any nest of sequences, mappings and plain objects."""
+    seen = set() if seen is None else seen
+    if isinstance(nest, torch.Tensor):
+        yield nest
+    elif id(nest) not in seen and not isinstance(nest, nn.Module | type):
+        seen.add(id(nest))
+        if isinstance(nest, Mapping):
+            items = list(nest.values())
+        elif isinstance(nest, list | tuple):
+            items = list(nest)
+        else:
+            items = [getattr(nest, slot, None) for slot in getattr(nest, "__slots__", ())]
+            items += getattr(nest, "__dict__", {}).values()
+        for item in items:
+            yield from tensors_in(item, seen)
+
+
+def batch_size(example: Any) -> int:
+    """How many samples the example holds. A list of CHW images, as detectors take, holds one for each."""
+    first = next(tensors_in(example))
+    if isinstance(example, list) and first.ndim == 3:
+        return len(example)
+    return first.shape[0] if first.ndim else 1

@@ -1,0 +1,161 @@
+"""What the rules write on: an identity for each channel, and the ties, balances and pins between identities."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from slimcut.graph.trace import Op, Site, Value
+
+Ids = NDArray[np.int64]
+Mask = NDArray[np.bool_]
+
+
+class Layout(NamedTuple):
+    """Where a tensor holds channels: one axis, and the identity at each position along it."""
+
+    axis: int
+    ids: Ids
+
+
+class StoredAxis(NamedTuple):
+    """The identities along one axis of a parameter or buffer.
+
+    With groups, the axis is a grouped convolution's: `ids` spans all groups and each block of axis 0 holds one.
+    """
+
+    ids: Ids
+    groups: int
+
+
+@dataclass(frozen=True)
+class Pin:
+    """Why some channels must stay."""
+
+    reason: str
+    operation: str = ""
+    module: str = ""
+    source: str = ""
+
+    @classmethod
+    def at(cls, op: Op, why: str) -> "Pin":
+        return cls(f"they reach {op.name}, which {why}", op.name, op.module, op.source)
+
+    def __str__(self) -> str:
+        place = ", ".join(filter(None, (self.module, self.source)))
+        return f"{self.reason} ({place})" if place else self.reason
+
+
+class Flow:
+    """Follows channels through traces. Identities that are tied are cut or kept together."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], doubts: Collection[Site]) -> None:
+        self.count = 0
+        self.layouts: dict[int, Layout] = {}  # by Value.id, for the trace being followed
+        self.stored: dict[tuple[str, int], StoredAxis] = {}
+        self.ties: list[tuple[Ids, Ids]] = []
+        self.balances: list[Ids] = []
+        self.pins: list[tuple[Ids, Pin]] = []
+        self.ambiguous: set[Site] = set()
+        self._shapes = shapes
+        self._doubts = doubts
+
+    def fresh(self, size: int) -> Ids:
+        self.count += size
+        return np.arange(self.count - size, self.count)
+
+    def stored_axis(self, op: Op, name: str, axis: int, groups: int = 1) -> Ids:
+        """The identities along an axis of a parameter or buffer: the same ones on every use."""
+        size = self._shapes[name][axis] * groups
+        if (name, axis) not in self.stored:
+            self.stored[name, axis] = StoredAxis(self.fresh(size), groups)
+        known = self.stored[name, axis]
+        if known.groups == groups:
+            return known.ids
+        ids = self.fresh(size)
+        self.pin(op, np.concatenate([known.ids, ids]), "shares its weight with a layer that groups it differently")
+        return ids
+
+    def layout(self, op: Op, value: Value) -> Layout | None:
+        """Where `value` holds channels, if it does. A stored vector holds them along its one long axis."""
+        if value.name is None:
+            return self.layouts.get(value.id)
+        long = [axis for axis, size in enumerate(value.shape) if size > 1]
+        if len(long) == 1:
+            return Layout(long[0], self.channels(op, value, long[0]))
+        self.pin(op, self.identities(value), "computes with a whole weight")
+        return None
+
+    def channels(self, op: Op, value: Value, axis: int) -> Ids:
+        """The identities along `axis`. Channels on another axis are pinned, and so is an axis that has none."""
+        if value.name is not None:
+            axis = 1 - axis if value.transposed else axis
+            for other, size in enumerate(self._shapes[value.name]):
+                if other != axis and size > 1:
+                    self.pin(op, self.stored_axis(op, value.name, other), "computes with a whole weight")
+            return self.stored_axis(op, value.name, axis)
+        layout = self.layouts.get(value.id)
+        if layout and layout.axis == axis:
+            return layout.ids
+        if layout:
+            self.pin(op, layout.ids, "takes another axis for the channels")
+        ids = self.fresh(value.shape[axis])
+        self.pin(op, ids, "joins them to a tensor of fixed width")
+        return ids
+
+    def identities(self, value: Value) -> Ids:
+        """Every identity that a tensor holds, on any axis."""
+        if value.name is None:
+            layout = self.layouts.get(value.id)
+            return layout.ids if layout else self.fresh(0)
+        for axis, size in enumerate(self._shapes[value.name]):
+            if (value.name, axis) not in self.stored:
+                self.stored[value.name, axis] = StoredAxis(self.fresh(size), 1)
+        return np.concatenate([self.fresh(0), *(self.stored[value.name, axis].ids for axis in range(len(value.shape)))])
+
+    def assign(self, op: Op, value: Value, axis: int, ids: Ids) -> None:
+        """Say that `value` holds these identities along `axis`."""
+        if len(ids) == 1:  # such an axis also broadcasts and squeezes, so it is no longer followed
+            self.pin(op, ids, "has only that one channel")
+        elif len(ids):
+            self.layouts[value.id] = Layout(axis, ids)
+
+    def tie(self, first: Ids, second: Ids) -> None:
+        """Unite identities position by position, with broadcasting."""
+        if first is not second:
+            first, second = np.broadcast_arrays(first, second)
+            self.ties.append((first.ravel(), second.ravel()))
+
+    def balance(self, ids: Ids, parts: int) -> None:
+        """Demand an equal cut in each of `parts` equal runs."""
+        if parts > 1:
+            self.balances.append(ids.reshape(parts, -1))
+
+    def pin(self, op: Op, ids: Ids, why: str) -> None:
+        """Keep these channels. `why` completes "they reach <operation>, which ..."."""
+        if len(ids):
+            self.pins.append((ids, Pin.at(op, why)))
+
+    def pin_inputs(self, op: Op, why: str) -> None:
+        for value in op.inputs:
+            self.pin(op, self.identities(value), why)
+
+    def doubted(self, op: Op) -> bool:
+        """For a rule that can read an operation's sizes two ways: has a replay refuted the first reading?"""
+        self.ambiguous.add(op.site)
+        return op.site in self._doubts
+
+
+def components(size: int, ties: list[tuple[Ids, Ids]]) -> Ids:
+    """Number the connected components of `size` nodes from 0, in order of their first node."""
+    labels = np.arange(size)
+    if ties:
+        left, right = (np.concatenate(side) for side in zip(*ties, strict=True))
+        while (apart := labels[left] != labels[right]).any():
+            left, right = left[apart], right[apart]
+            np.minimum.at(labels, np.maximum(labels[left], labels[right]), np.minimum(labels[left], labels[right]))
+            while not np.array_equal(jumped := labels[labels], labels):
+                labels = jumped
+    return np.unique(labels, return_inverse=True)[1]

@@ -1,0 +1,96 @@
+"""Find how large a |gamma| stands between each channel and the layers that read it.
+
+A channel's gate is the largest, over all paths to a consumer, of the smallest |gamma| on that path. If the gate is 0
+the channel is a constant, and if some path passes no BatchNorm it is infinite.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.flow import Ids, Layout
+from slimcut.graph.layers import BATCH_NORMS, layer_call
+from slimcut.graph.rules import COPIES, FACTORIES, LIKE, RESAMPLING, SPLITS, VIEWS
+from slimcut.graph.trace import Op, Trace, Value
+
+Scores = NDArray[np.float64]
+
+# A product is constant when both factors are, or when one is zero. So each tensor carries two rows: the gate, and
+# the |gamma| that would make it zero along with beta. These operations turn zero into zero.
+_KEEP_ZERO = {
+    *f"{COPIES} {RESAMPLING} {SPLITS} {VIEWS} permute transpose expand slice select unbind cat stack mean sum".split(),
+    *("relu", "hardtanh", "leaky_relu", "silu", "hardswish", "gelu", "mish", "elu", "tanh", "_prelu_kernel"),
+    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "native_dropout"),
+}
+_BLANK = set(f"{FACTORIES} {LIKE}".split())
+
+
+def magnitudes(gamma: torch.Tensor) -> Scores:
+    return gamma.detach().abs().cpu().double().numpy()
+
+
+def gamma_name(op: Op) -> str | None:
+    """The stored scale of a BatchNorm call."""
+    weight = op.args.get("weight") if op.name in BATCH_NORMS else None
+    return weight.name if weight else None
+
+
+def channel_gates(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor]) -> Scores:
+    gates = np.zeros(len(graph.pin_of))
+    for trace, layouts in zip(graph.traces, graph.layouts, strict=True):
+        _follow(trace, layouts, tensors, gates)
+    gates[graph.pinned] = np.inf
+    return gates
+
+
+def _follow(trace: Trace, layouts: Mapping[int, Layout], tensors: Mapping[str, torch.Tensor], gates: Scores) -> None:
+    carried: dict[int, Scores] = {}
+    aliases: dict[int, list[Value]] = defaultdict(list)
+    for op in trace.ops:
+        sources = [(layouts[value.id].ids, carried[value.id]) for value in op.inputs if value.id in carried]
+        call = layer_call(op)
+        if call and not call.depthwise:
+            for ids, rows in sources:
+                np.maximum.at(gates, ids, rows[0])
+        for output in (value for value in op.outputs if value.id in layouts):
+            ids = layouts[output.id].ids
+            carried[output.id] = rows = _through(op, [_at(ids, *source) for source in sources], len(ids), tensors)
+            if len(op.inputs) > 1 and output.storage == op.inputs[0].storage:  # written in place: views see it too
+                for alias in aliases[output.storage]:
+                    carried[alias.id] = np.maximum(carried[alias.id], _at(layouts[alias.id].ids, ids, rows))
+            aliases[output.storage].append(output)
+
+
+def _at(wanted: Ids, ids: Ids, rows: Scores) -> Scores:
+    """Each wanted channel's largest value among the positions that hold it, or 0 if none does."""
+    if np.array_equal(wanted, ids):
+        return rows
+    channels, inverse = np.unique(np.concatenate([ids, wanted]), return_inverse=True)
+    largest = np.zeros((len(channels), 2))
+    np.maximum.at(largest, inverse[: len(ids)], rows.T)
+    return largest[inverse[len(ids) :]].T
+
+
+def _through(op: Op, inputs: list[Scores], width: int, tensors: Mapping[str, torch.Tensor]) -> Scores:
+    never = np.full(width, np.inf)
+    call = layer_call(op)
+    if call and not call.depthwise:
+        return np.stack([never, never])
+    if op.name in _BLANK:
+        return np.stack([np.zeros(width), never])
+    # An operand that has no channels of its own, such as a spatial mask, may vary with the input.
+    varies = sum(value.name is None and np.prod(value.shape) > 1 for value in op.inputs) > len(inputs)
+    if varies and op.name not in ("cat", "constant_pad_nd") and op.name not in BATCH_NORMS:
+        inputs = [*inputs, np.stack([never, never])]
+    gate, zero = np.max(inputs, axis=0) if inputs else (np.zeros(width), never)
+    if name := gamma_name(op):
+        zero = magnitudes(tensors[name])
+    elif op.name == "mul" and inputs:
+        zero = np.min(inputs, axis=0)[1]
+    elif not (op.name in _KEEP_ZERO or (call and not call.bias) or (op.name == "add" and len(inputs) == 2)):
+        zero = never
+    return np.stack([np.minimum(gate, zero), zero])

@@ -1,0 +1,206 @@
+"""Record a real forward pass, one dispatched operation at a time."""
+
+import copy
+import random
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from slimcut.errors import SlimcutError, first_line
+from slimcut.graph._dispatch import TorchDispatchMode, schema_of, storage_of
+from slimcut.graph.example import call, tensors_in
+from slimcut.graph.state import modes, stored_tensors
+from slimcut.graph.trace import STILL_STORED, ModuleCall, Op, Trace, Value
+
+Intercept = Callable[[Op, dict[str, Any], Callable[..., Any]], Any]
+"""Runs in place of each operation. It gets the Op (no outputs yet), the real arguments, and `run(**changed)`."""
+
+# The dispatcher never sees these, though they hand a tensor's contents to code that may depend on its width.
+_ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__", "untyped_storage", "storage"}
+_TORCH = str(Path(torch.__file__).parent / "_")[:-1]
+_GRAPH = str(Path(__file__).parent / "_")[:-1]
+
+
+class Interrupt(BaseException):
+    """Raised by an Intercept to leave the pass; the model's own `except Exception` cannot swallow it."""
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, model: nn.Module, intercept: Intercept | None) -> None:
+        super().__init__()
+        self.ops: list[Op] = []
+        self.calls: list[ModuleCall] = []
+        self._open: list[ModuleCall] = []
+        self._intercept = intercept
+        self._names = {id(tensor): name for name, tensor in stored_tensors(model).items()}
+        self._known: dict[int, tuple[torch.Tensor, Value]] = {}  # holding each tensor keeps its id() unique
+        self._ids = count()
+
+    def _new(self, tensor: torch.Tensor, name: str | None = None, transposed: bool = False) -> Value:
+        name = self._names.get(id(tensor), name)
+        value = Value(next(self._ids), tuple(tensor.shape), storage_of(tensor), name, transposed)
+        self._known[id(tensor)] = tensor, value
+        return value
+
+    def value(self, tensor: torch.Tensor) -> Value:
+        known = self._known.get(id(tensor))
+        return known[1] if known else self._new(tensor)
+
+    def _plain(self, argument: Any, inputs: list[Value]) -> Any:
+        if isinstance(argument, torch.Tensor):
+            inputs.append(self.value(argument))
+            return inputs[-1]
+        if isinstance(argument, list | tuple):
+            return tuple(self._plain(item, inputs) for item in argument)
+        return argument
+
+    def _op(self, name: str, args: dict[str, Any], pointwise: bool, data_dependent: bool) -> Op:
+        inputs: list[Value] = []
+        plain = {key: self._plain(argument, inputs) for key, argument in args.items()}
+        module = self._open[-1].name if self._open else ""
+        return Op(name, plain, tuple(inputs), (), module, _source(), pointwise, data_dependent)
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        schema, kwargs = schema_of(func), kwargs or {}
+        named = {**schema.defaults, **dict(zip(schema.defaults, args, strict=False)), **kwargs}
+        op = self._op(schema.name, named, schema.pointwise, schema.data_dependent)
+        self.ops.append(op)  # stays without outputs if the call raises
+
+        def run(**changed: Any) -> Any:
+            return func(*(changed.get(key, arg) for key, arg in zip(schema.defaults, args, strict=False)), **kwargs)
+
+        result = self._intercept(op, named, run) if self._intercept else func(*args, **kwargs)
+        if op.name in STILL_STORED and (stored := op.inputs[0]).name:
+            outputs = [self._new(result, stored.name, stored.transposed ^ (op.name == "t" and result.ndim == 2))]
+        else:
+            outputs = [self._new(tensor) for tensor in tensors_in(result)]
+        self.ops[-1] = replace(op, outputs=tuple(outputs))
+        return result
+
+    def escape(self, name: str, tensor: torch.Tensor) -> None:
+        self.ops.append(self._op(f"Tensor.{name}", {"self": tensor}, False, True))
+
+    def enter(self, name: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
+        inputs = tuple(self.value(tensor) for tensor in tensors_in((args, kwargs)))
+        self._open.append(ModuleCall(name, inputs, len(self.ops), len(self.ops)))
+
+    def leave(self, *_: Any) -> None:
+        if self._open:
+            self.calls.append(replace(self._open.pop(), stop=len(self.ops)))
+
+
+class _EscapeGuard(TorchFunctionMode):
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(func, "__name__", "")
+        if name in _ESCAPES and isinstance(args[0], torch.Tensor):
+            self._recorder.escape(name, args[0])
+        return func(*args, **(kwargs or {}))
+
+
+def _source() -> str:
+    """The innermost line of the model's own code, or of torch.nn if the model has no code of its own."""
+    frame: FrameType | None = sys._getframe(1)
+    fallback = ""
+    while frame and frame.f_code is not call.__code__:
+        file = frame.f_code.co_filename
+        if not file.startswith((_TORCH, _GRAPH)):
+            return f"{file}:{frame.f_lineno}"
+        if not fallback and frame.f_code.co_name == "forward":
+            fallback = f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return fallback
+
+
+@contextmanager
+def _repeatable(example: Any) -> Iterator[None]:
+    """The same operations and random draws on every pass, with the caller's generators left as they were."""
+    devices = {tensor.device for tensor in tensors_in(example) if tensor.is_cuda}
+    state = random.getstate()
+    with ExitStack() as stack:
+        stack.callback(random.setstate, state)
+        stack.enter_context(torch.random.fork_rng(devices))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        for kind in {"cpu", *(device.type for device in devices)}:
+            stack.enter_context(torch.autocast(kind, enabled=False))
+        random.seed(0)
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def record(
+    model: nn.Module,
+    example: Any,
+    train: bool = False,
+    intercept: Intercept | None = None,
+    results: list[torch.Tensor] | None = None,
+) -> Trace:
+    """Run the model once. If it raises, the trace holds what ran and the error. Its outputs go to `results`.
+
+    BatchNorm stays in eval mode even with `train`, so statistics are untouched and one sample is enough.
+    """
+    recorder = _Recorder(model, intercept)
+    result, error = None, None
+    with _repeatable(example), modes(model, train=train), ExitStack() as hooks:
+        for name, module in model.named_modules():
+            if isinstance(module, torch.jit.ScriptModule):
+                raise SlimcutError(
+                    f"{name or 'The model'} is TorchScript, which cannot be resized. Pass it unscripted."
+                )
+            hooks.enter_context(
+                module.register_forward_pre_hook(partial(recorder.enter, name), with_kwargs=True, prepend=True)
+            )
+            hooks.enter_context(module.register_forward_hook(recorder.leave, always_call=True))
+        # The model may write to its input.
+        example = copy.deepcopy(example, {id(tensor): tensor.detach().clone() for tensor in tensors_in(example)})
+        try:
+            with _EscapeGuard(recorder), recorder:
+                result = call(model, example)
+        except Exception as raised:
+            error = first_line(raised)
+    if results is not None:
+        results.extend(tensors_in(result))
+    outputs = tuple(recorder.value(tensor) for tensor in tensors_in(result))
+    return Trace(tuple(recorder.ops), tuple(recorder.calls), outputs, train, error)
+
+
+def record_eval(model: nn.Module, example: Any) -> Trace:
+    """The eval-mode pass, which must succeed."""
+    if not isinstance(model, nn.Module):
+        raise SlimcutError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+    shapes = ", ".join(str(tuple(tensor.shape)) for tensor in tensors_in(example))
+    if not shapes:
+        raise SlimcutError(
+            "The example holds no tensor. Pass an input for the model, such as torch.randn(1, 3, 32, 32)."
+        )
+    trace = record(model, example)
+    if trace.error:
+        raise SlimcutError(f"The model does not run on an input of shape {shapes} ({trace.error}).")
+    return trace
+
+
+def record_modes(model: nn.Module, example: Any) -> tuple[Trace, ...]:
+    """The eval-mode pass, then the train-mode pass if it differs."""
+    first, second = record_eval(model, example), record(model, example, train=True)
+
+    def outline(trace: Trace) -> list[Any]:
+        steps = [(op.site, [(value.id, value.name) for value in op.inputs]) for op in trace.ops]
+        return [steps, [value.id for value in trace.outputs], trace.error]
+
+    return (first,) if outline(first) == outline(second) else (first, second)

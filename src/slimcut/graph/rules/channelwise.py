@@ -1,0 +1,81 @@
+"""Rules for operations that treat each channel on its own, as long as they work along other axes."""
+
+from slimcut.graph.flow import Flow
+from slimcut.graph.trace import Op
+
+_MIXES = "works across channels"
+
+
+def elementwise(flow: Flow, op: Op) -> None:
+    """Inputs broadcast against each other, and channels that meet become one."""
+    rank = len(op.outputs[0].shape)
+    # A stored tensor adapts to the activations it meets, so it chooses the axis only when there are none.
+    leaders = [value for value in op.inputs if value.id in flow.layouts] or op.inputs
+    for leader in leaders:
+        if layout := flow.layout(op, leader):
+            break
+    else:
+        return
+    back = len(leader.shape) - layout.axis
+    for value in op.inputs:
+        if len(value.shape) >= back and value.shape[-back] > 1:
+            flow.tie(layout.ids, flow.channels(op, value, len(value.shape) - back))
+        else:
+            flow.pin(op, flow.identities(value), "takes another axis for the channels")
+    for output in op.outputs:
+        if output.shape == op.outputs[0].shape:
+            flow.assign(op, output, rank - back, layout.ids)
+
+
+def per_channel(flow: Flow, op: Op) -> None:
+    """Channel c of each output depends on channel c of the first input alone, both on axis 1."""
+    _keep_axis(flow, op, 1)
+
+
+def _keep_axis(flow: Flow, op: Op, axis: int) -> None:
+    ids = flow.channels(op, op.inputs[0], axis)
+    for other in op.inputs[1:]:
+        flow.pin(op, flow.identities(other), _MIXES)
+    for output in op.outputs:
+        flow.assign(op, output, axis, ids)
+
+
+def spatial(flow: Flow, op: Op) -> None:
+    """Pooling, resampling or padding of the last axes; the name says how many, as in `avg_pool2d`."""
+    axes = next(count for count in (1, 2, 3) if f"{count}d" in op.name)
+    layout = flow.layout(op, op.inputs[0])
+    if layout and layout.axis < len(op.inputs[0].shape) - axes:
+        _keep_axis(flow, op, layout.axis)
+    else:
+        flow.pin_inputs(op, _MIXES)
+
+
+def _dims(op: Op) -> set[int]:
+    """The axes that an operation works along. None given means all."""
+    rank = len(op.inputs[0].shape)
+    dims = op.args.get("dim", op.args.get("dims"))
+    dims = (dims,) if isinstance(dims, int) else dims or range(rank)
+    return {dim % rank for dim in dims}
+
+
+def along(flow: Flow, op: Op) -> None:
+    """Reductions, softmax, flips and the like, along the axes in `dim` or `dims`, which may disappear."""
+    layout = flow.layout(op, op.inputs[0])
+    if not layout or len(op.inputs) > 1 or layout.axis in _dims(op):
+        return flow.pin_inputs(op, _MIXES)
+    dropped = len(op.outputs[0].shape) < len(op.inputs[0].shape)
+    axis = layout.axis - sum(dropped and dim < layout.axis for dim in _dims(op))
+    for output in op.outputs:
+        flow.assign(op, output, axis, layout.ids)
+
+
+def across(flow: Flow, op: Op) -> None:
+    """Normalisation whose statistics span channels: removing one would change all the others."""
+    flow.pin_inputs(op, "normalises across channels")
+
+
+def factory(flow: Flow, op: Op) -> None:
+    """A new tensor, taken to be sized after the channels that it will meet on axis 1."""
+    if shape := op.outputs[0].shape:
+        axis = min(1, len(shape) - 1)
+        flow.assign(op, op.outputs[0], axis, flow.fresh(shape[axis]))

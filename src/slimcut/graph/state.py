@@ -1,0 +1,63 @@
+"""A model's stored tensors and modes: list them, copy them, set them for a while."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+from slimcut.errors import SlimcutError, first_line
+from slimcut.graph._dispatch import BatchNorm
+
+
+def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Every parameter and buffer, once each, under its first name."""
+    return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def batch_norms(model: nn.Module) -> list[BatchNorm]:
+    return [module for module in model.modules() if isinstance(module, BatchNorm)]
+
+
+def gammas(model: nn.Module) -> list[nn.Parameter]:
+    """The scale of every BatchNorm, found by type."""
+    return list(dict.fromkeys(norm.weight for norm in batch_norms(model) if norm.weight is not None))
+
+
+def copy_with(model: nn.Module, replacements: Mapping[str, torch.Tensor], share: bool = False) -> nn.Module:
+    """Copy a model with some stored tensors replaced wherever they are used, so that weight sharing survives.
+
+    With `share`, the other parameters are the original's own: right for a copy that is only run.
+    """
+    memo: dict[int, object] = {}
+    with torch.inference_mode(False):
+        for name, tensor in stored_tensors(model).items():
+            if isinstance(tensor, nn.Parameter) and name in replacements:
+                memo[id(tensor)] = nn.Parameter(replacements[name], tensor.requires_grad)
+            elif name in replacements:
+                memo[id(tensor)] = replacements[name]
+            elif isinstance(tensor, nn.Parameter) and share:
+                memo[id(tensor)] = tensor
+        for module in model.modules():
+            for tensor in (*vars(module).values(), *module.buffers(recurse=False)):
+                if isinstance(tensor, torch.Tensor) and not tensor.is_leaf:  # deepcopy refuses these
+                    memo.setdefault(id(tensor), tensor.detach().clone())
+        try:
+            return copy.deepcopy(model, memo)
+        except Exception as error:
+            raise SlimcutError(f"The model cannot be copied with copy.deepcopy ({first_line(error)}).") from error
+
+
+@contextmanager
+def modes(model: nn.Module, *, train: bool, train_norms: bool = False) -> Iterator[None]:
+    """Set train or eval mode, separately for BatchNorm, and afterwards give each module its own mode back."""
+    before = [(module, module.training) for module in model.modules()]
+    model.train(train)
+    for norm in batch_norms(model):
+        norm.training = train_norms
+    try:
+        yield
+    finally:
+        for module, training in before:
+            module.training = training
