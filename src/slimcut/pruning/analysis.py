@@ -1,0 +1,77 @@
+"""Learn a model's channel graph by trying cuts on it, until every reading of it has survived a replay."""
+
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from slimcut.errors import SlimcutError
+from slimcut.graph.build import build_graph
+from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.doubts import Doubt, Fault, raise_doubt
+from slimcut.graph.flow import Mask, Pin
+from slimcut.graph.record import record, record_modes
+from slimcut.graph.replay import first_divergence
+from slimcut.graph.state import copy_with
+from slimcut.graph.trace import Site
+from slimcut.pruning.check import check_plan
+from slimcut.pruning.cut import cut
+from slimcut.pruning.plan import plan_for
+from slimcut.pruning.steps import order_steps
+
+
+class Analysis:
+    """Owns the graph, which gains pins whenever a cut fails."""
+
+    def __init__(self, model: nn.Module, example: Any, unused: Collection[str] = ()) -> None:
+        if not isinstance(model, nn.Module):
+            raise SlimcutError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+            inner = "_orig_mod" if hasattr(model, "_orig_mod") else "module"
+            raise SlimcutError(f"The model is wrapped in {type(model).__name__}. Pass model.{inner} instead.")
+        self.model, self.example = model, example
+        self._unused = [unused] if isinstance(unused, str) else unused
+        self._doubts: dict[Site, Doubt] = {}
+        # A forward pass may change the model: a cache, a counter, a buffer. So each one starts from a copy.
+        self._traces = record_modes(copy_with(model, {}), example)
+        self.graph = build_graph(model, self._traces, self._doubts, self._unused)
+        while not self.accepts(self._probe(), numerically=False):
+            pass
+
+    def _probe(self) -> Mask:
+        """A cut through every group, at scattered positions and to differing depths."""
+        rng = np.random.default_rng(0)
+        steps = order_steps(self.graph, rng.random(len(self.graph.pin_of)), 1, even=True)
+        taken = np.append(rng.random(steps.count) < 0.3, False)
+        taken[np.unique(steps.family, return_index=True)[1]] = True
+        return ~taken[steps.step_of]
+
+    def accepts(self, keep: Mask, numerically: bool = True) -> bool:
+        """Whether this cut is right. If it is not, the graph changes so that the next plan avoids the fault."""
+        fault = None if keep.all() else self._find_fault(keep, numerically)
+        if fault is None:
+            return True
+        op = self._traces[fault.trace].ops[fault.index]
+        doubt = raise_doubt(self.graph, fault, keep, self._doubts.get(op.site))
+        if doubt is None:
+            raise SlimcutError(f"No cut of this model can be checked: {Pin.at(op, fault.why)}.")
+        self._doubts[op.site] = doubt
+        self.graph = build_graph(self.model, self._traces, self._doubts, self._unused)
+        return False
+
+    def _find_fault(self, keep: Mask, numerically: bool) -> Fault | None:
+        plan = plan_for(self.graph, keep)
+        smaller = cut(self.model, plan)
+        for number, trace in enumerate(self._traces):
+            if fault := first_divergence(self.graph, number, record(smaller, self.example, trace.train), keep):
+                return fault
+        return check_plan(self.model, self.example, plan, self._traces) if numerically else None
+
+
+def analyze(model: nn.Module, example: Any, *, unused: Collection[str] = ()) -> ChannelGraph:
+    """Find which channels belong together, which are pinned, and why. Print the result to read it.
+
+    `unused` names modules that never run, so that they do not pin the channels that they might have read.
+    """
+    return Analysis(model, example, unused).graph

@@ -1,0 +1,80 @@
+"""Apply a plan: a copy of the model whose tensors really are smaller."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import nn
+
+from slimcut.errors import SlimcutError
+from slimcut.graph._dispatch import Conv, Norm
+from slimcut.graph.state import copy_with, stored_tensors
+from slimcut.pruning.plan import AxisCut, Plan, remember_plan
+
+_FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
+    """The copy keeps the class, dtype, device, memory format, `requires_grad` and weight sharing of the original.
+
+    With `share`, uncut parameters are not copied: right for a model that is only run and then dropped.
+    """
+    tensors = stored_tensors(model)
+    modules = dict(model.named_modules())
+    for name in (*plan.tensors.keys() - tensors.keys(), *{*plan.features, *plan.biases} - modules.keys()):
+        raise SlimcutError(f"The plan cuts {name}, which this model does not have. Is it the same architecture?")
+    with torch.inference_mode(False):
+        smaller = copy_with(
+            model, {name: _slice(name, tensors[name], cuts) for name, cuts in plan.tensors.items()}, share
+        )
+    for (name, new), old in zip(smaller.named_modules(), modules.values(), strict=True):
+        _update_widths(new, old)
+        if name in plan.features and isinstance(new, Norm):
+            new.num_features = plan.features[name]
+    add_biases(smaller, plan.biases)
+    remember_plan(smaller, plan)
+    return smaller
+
+
+def _slice(name: str, tensor: torch.Tensor, cuts: Iterable[AxisCut]) -> torch.Tensor:
+    result = tensor.detach()
+    for each in cuts:
+        fits = 0 <= each.axis < result.ndim and result.shape[each.axis] * each.groups == each.size
+        if not fits or len(result) % each.groups or len(set(each.mask.reshape(each.groups, -1).sum(1))) > 1:
+            raise SlimcutError(
+                f"The plan does not fit {name}, of shape {tuple(tensor.shape)}: it expects {each.size} channels on "
+                f"axis {each.axis}. Pass the model as it was before any cut."
+            )
+        # Each group of a grouped convolution is a block of rows, and keeps its own columns.
+        columns = torch.tensor(each.keep, device=result.device).view(each.groups, -1) % result.shape[each.axis]
+        blocks = zip(result.chunk(each.groups), columns, strict=True)
+        result = torch.cat([block.index_select(each.axis, index) for block, index in blocks])
+    # A 1x1 kernel is contiguous in both formats, but convolutions go by its strides.
+    last = tensor.ndim in _FORMATS and tensor.stride(1) == 1 and tensor.stride(-1) > 1
+    return result.clone(memory_format=_FORMATS[tensor.ndim] if last else torch.contiguous_format)
+
+
+def _update_widths(new: nn.Module, old: nn.Module) -> None:
+    """Bring the size attributes of torch's own layers in line with their tensors."""
+    if isinstance(new, Conv) and isinstance(old, Conv) and new.weight.shape != old.weight.shape:
+        rows, columns = new.weight.shape[:2]
+        if old.groups == old.in_channels > 1:
+            new.groups = old.groups * rows // len(old.weight)
+        sides = rows, columns * new.groups
+        new.in_channels, new.out_channels = sides if new.transposed else reversed(sides)
+    elif isinstance(new, nn.Linear):
+        new.out_features, new.in_features = new.weight.shape
+    elif isinstance(new, nn.PReLU):
+        new.num_parameters = len(new.weight)
+    elif isinstance(new, Norm):
+        vector = new.weight if new.weight is not None else new.running_mean
+        new.num_features = new.num_features if vector is None else len(vector)
+
+
+def add_biases(model: nn.Module, layers: Iterable[str]) -> None:
+    """Give each of these layers a bias of zeros."""
+    for name in layers:
+        layer = model.get_submodule(name)
+        if not isinstance(layer, Conv | nn.Linear) or layer.bias is not None:
+            raise SlimcutError(f"The plan adds a bias to {name}, which cannot take one. Is it the same architecture?")
+        width = layer.out_features if isinstance(layer, nn.Linear) else layer.out_channels
+        layer.bias = nn.Parameter(layer.weight.new_zeros(width), layer.weight.requires_grad)

@@ -1,0 +1,110 @@
+"""A plan says which positions of which tensors stay. It is plain data, and is saved with the model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.flow import Mask
+from slimcut.graph.trace import owner
+
+_ATTRIBUTE = "_slimcut_plan"
+
+
+@dataclass(frozen=True)
+class AxisCut:
+    """What stays of one axis. With groups, `keep` counts across all groups of a grouped convolution."""
+
+    axis: int
+    size: int
+    keep: tuple[int, ...]
+    groups: int = 1
+
+    @property
+    def mask(self) -> Mask:
+        mask = np.zeros(self.size, bool)
+        mask[list(self.keep)] = True
+        return mask
+
+
+@dataclass(frozen=True, repr=False)
+class Plan:
+    tensors: Mapping[str, tuple[AxisCut, ...]] = field(default_factory=dict)
+    features: Mapping[str, int] = field(default_factory=dict)  # new widths of BatchNorms that store no tensor
+    biases: tuple[str, ...] = ()  # layers given a bias, to hold the constant output of removed channels
+
+    def axis(self, name: str, axis: int) -> AxisCut | None:
+        return next((cut for cut in self.tensors.get(name, ()) if cut.axis == axis), None)
+
+    def then(self, later: "Plan") -> "Plan":
+        """One plan that does to the original what this one and then `later` do."""
+        tensors = dict(self.tensors)
+        for name, cuts in later.tensors.items():
+            axes = {cut.axis: cut for cut in tensors.get(name, ())}
+            for cut in cuts:
+                old = axes.get(cut.axis)
+                keep = tuple(old.keep[index] for index in cut.keep) if old else cut.keep
+                axes[cut.axis] = AxisCut(cut.axis, (old or cut).size, keep, (old or cut).groups)
+            tensors[name] = tuple(axes[axis] for axis in sorted(axes))
+        return Plan(tensors, {**self.features, **later.features}, self.biases + later.biases)
+
+    def to_json(self) -> dict[str, Any]:
+        """Tensors that are cut alike share one bit mask, since the plan counts against a size budget."""
+        masks: dict[tuple[int, str], int] = {}
+
+        def entry(cut: AxisCut) -> list[int]:
+            number = masks.setdefault((cut.size, np.packbits(cut.mask).tobytes().hex()), len(masks))
+            return [cut.axis, number, cut.groups]
+
+        tensors = {name: [entry(cut) for cut in cuts] for name, cuts in self.tensors.items()}
+        return {
+            "masks": [list(mask) for mask in masks],
+            "tensors": tensors,
+            "features": dict(self.features),
+            "biases": list(self.biases),
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> "Plan":
+        """Raises KeyError, IndexError, TypeError, AttributeError or ValueError on malformed data."""
+        masks = []
+        for size, digits in data["masks"]:
+            bits = np.unpackbits(np.frombuffer(bytes.fromhex(digits), np.uint8))
+            if not 0 <= len(bits) - size < 8 or bits[size:].any() or not bits.any():
+                raise ValueError(f"a mask does not describe {size} channels")
+            masks.append((size, tuple(np.flatnonzero(bits).tolist())))
+        tensors = {
+            name: tuple(AxisCut(int(axis), masks[mask][0], masks[mask][1], int(groups)) for axis, mask, groups in cuts)
+            for name, cuts in data["tensors"].items()
+        }
+        features = {name: int(width) for name, width in data["features"].items()}
+        return cls(tensors, features, tuple(map(str, data["biases"])))
+
+    def __repr__(self) -> str:
+        return f"Plan(cuts {len(self.tensors)} tensors)"
+
+
+def plan_for(graph: ChannelGraph, keep: Mask) -> Plan:
+    """The plan that keeps exactly these channels of the graph."""
+    tensors: dict[str, tuple[AxisCut, ...]] = {}
+    for (name, axis), (ids, groups) in graph.stored.items():
+        if not (alive := keep[ids]).all():
+            cut = AxisCut(axis, len(ids), tuple(np.flatnonzero(alive).tolist()), groups)
+            tensors[name] = tuple(sorted((*tensors.get(name, ()), cut), key=lambda each: each.axis))
+    sized = {owner(name) for name in tensors}
+    widths = {name: int(keep[ids].sum()) for name, ids in graph.norms.items() if not keep[ids].all()}
+    return Plan(tensors, {name: width for name, width in widths.items() if name not in sized})
+
+
+def plan_of(model: nn.Module) -> Plan:
+    """Everything that has been cut from this model since it was built."""
+    plan: Plan = vars(model).get(_ATTRIBUTE, Plan())
+    return plan
+
+
+def remember_plan(model: nn.Module, plan: Plan) -> None:
+    """Add a cut to the model's history, from which `save` writes how to rebuild it."""
+    vars(model)[_ATTRIBUTE] = plan_of(model).then(plan)

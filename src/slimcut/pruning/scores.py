@@ -1,0 +1,51 @@
+"""How much each channel matters: |gamma| as in Network Slimming (Liu et al., 2017), or weight norm without one."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+
+from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.flow import Ids
+from slimcut.graph.gates import Scores, gamma_name, magnitudes
+from slimcut.graph.layers import layer_call
+
+
+def gamma_channels(graph: ChannelGraph) -> dict[str, Ids]:
+    """The channels that each BatchNorm scale multiplies."""
+    names = (gamma_name(op) for trace in graph.traces for op in trace.ops if op.outputs)
+    return {name: graph.stored[name, 0].ids for name in names if name}
+
+
+def channel_scores(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], gates: Scores) -> Scores:
+    """The mean |gamma| over a channel's BatchNorms, or its gate if that is lower.
+
+    A channel with no BatchNorm is ranked by weight norm within its group and given the score that has the same rank
+    among all gammas, so that a global cut takes the same share of its group as of the rest of the network.
+    """
+    total, count = np.zeros((2, len(gates)))
+    for name, ids in gamma_channels(graph).items():
+        np.add.at(total, ids, magnitudes(tensors[name]))
+        np.add.at(count, ids, 1)
+    scores: Scores = np.minimum(total / np.maximum(count, 1), gates)
+    bare = (count == 0) & ~graph.pinned
+    if bare.any():
+        norms = _squared_norms(graph, tensors)
+        known = np.sort(scores[(count > 0) & ~graph.pinned])
+        for group in graph.groups:
+            ids = group.ids[bare[group.ids]]
+            ranks = (np.arange(len(ids)) + 0.5) / max(len(ids), 1)
+            ranked = known[(ranks * len(known)).astype(int)] if len(known) else ranks
+            scores[ids[np.argsort(norms[ids], kind="stable")]] = ranked + 1e-12 * ranks  # tied gammas keep the order
+    return scores
+
+
+def _squared_norms(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor]) -> Scores:
+    """The squared norm of the weights that make each channel."""
+    norms = np.zeros(len(graph.pin_of))
+    calls = (layer_call(op) for trace in graph.traces for op in trace.ops if op.outputs)
+    for name, axis in {(call.weight, call.out_axis) for call in calls if call and not call.depthwise}:
+        ids, groups = graph.stored[name, axis]
+        blocks = tensors[name].detach().float().square().chunk(groups)
+        np.add.at(norms, ids, magnitudes(torch.cat([block.movedim(axis, 0).flatten(1).sum(1) for block in blocks])))
+    return norms
