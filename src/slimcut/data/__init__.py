@@ -1,0 +1,1 @@
+"""Image data: class folders, CIFAR and the demo sample, held in memory or streamed, and augmented by the batch."""

@@ -1,0 +1,47 @@
+"""Open what `--data` names: a folder, CIFAR through torchvision, or the bundled Fashion-MNIST sample."""
+
+from collections.abc import Sequence
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from slimcut.data.dataset import Dataset
+from slimcut.data.folders import read_folders
+from slimcut.data.images import Images
+from slimcut.errors import SlimcutError, first_line
+
+DEMO_DATA = "fashion-mnist-sample"
+
+
+def open_data(name: str, classes: Sequence[str] | None = None) -> Dataset:
+    """A folder of that name wins over a built-in set. With `classes`, labels are positions in it."""
+    folder = Path(name).expanduser()
+    if folder.is_dir() or name.lower() not in ("cifar10", "cifar100", DEMO_DATA):
+        return read_folders(folder, classes)
+    dataset = _fashion_sample() if name.lower() == DEMO_DATA else _cifar(name.upper())
+    if classes and tuple(classes) != dataset.classes:
+        raise SlimcutError(f"The model's classes ({', '.join(classes[:3])}, ...) are not those of {name}.")
+    return dataset
+
+
+def _cifar(name: str) -> Dataset:
+    from torchvision import datasets  # slow to import
+
+    root = Path(torch.hub.get_dir()) / "datasets"
+    try:  # torchvision unpickles the batches only after their checksums match the published ones
+        train, test = (getattr(datasets, name)(root, train=flag, download=True) for flag in (True, False))
+    except (OSError, RuntimeError) as error:
+        raise SlimcutError(f"Cannot download {name} to {root} ({first_line(error)}). Give a folder instead.") from error
+    images = [Images(list(each.data), torch.tensor(each.targets)) for each in (train, test)]
+    return Dataset(tuple(train.classes), images[0], None, images[1])
+
+
+def _fashion_sample() -> Dataset:
+    with (files("slimcut.data") / "fashion_mnist" / "sample.npz").open("rb") as file, np.load(file) as sample:
+        train, test = (
+            Images(list(sample[f"{split}_images"]), torch.from_numpy(sample[f"{split}_labels"]).long())
+            for split in ("train", "test")
+        )
+        return Dataset(tuple(sample["classes"].tolist()), train, None, test)

@@ -1,0 +1,1 @@
+"""The saved-model format, ONNX export and measurement."""

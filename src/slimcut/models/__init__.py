@@ -1,0 +1,1 @@
+"""Built-in networks, MODEL lookup, weight files and classifier heads."""

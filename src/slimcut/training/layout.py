@@ -1,0 +1,27 @@
+"""Choose the device and the memory format to run a model in."""
+
+import torch
+from torch import nn
+
+from slimcut.graph.record import record
+
+
+def best_device() -> torch.device:
+    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
+
+
+def use_fast_format(model: nn.Module, example: torch.Tensor) -> None:
+    """Convert the model to channels_last, which convolutions run faster in, unless it calls `view` on a feature map.
+
+    Batches can stay as they are: a convolution with channels_last weights gives a channels_last result.
+    """
+    for memory_format in (torch.channels_last, torch.contiguous_format):
+        set_format(model, memory_format)
+        if not any(record(model, example, train).error for train in (False, True)):
+            return
+
+
+def set_format(model: nn.Module, memory_format: torch.memory_format) -> None:
+    for parameter in model.parameters():
+        if parameter.ndim == 4:
+            parameter.data = parameter.data.clone(memory_format=memory_format)

@@ -1,0 +1,53 @@
+"""The settings of one training stage, and its learning rate as a function of the share done."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from slimcut.errors import SlimcutError
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Everything counted in epochs refers to `epochs`, and scales when a time limit stretches or shortens the stage."""
+
+    epochs: int
+    max_epochs: int  # how far a time limit may stretch the stage
+    batch_size: int
+    lr: float
+    momentum: float
+    nesterov: bool
+    weight_decay: float
+    decay: Literal["cosine", "step"]
+    milestones: tuple[float, ...]  # with step decay, the epochs at which the rate is divided by 10
+    warmup: float  # the share of the stage over which the rate rises
+    label_smoothing: float
+    flip: bool
+    shift: float
+    l1: float | Literal["auto"]
+    l1_after: float  # epochs without the penalty
+    freeze: int  # conv blocks
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if isinstance(value, int | float) and not 0 <= value < math.inf:
+                raise SlimcutError(f"{name} must be 0 or more, not {value}.")
+        for name in ("momentum", "warmup", "label_smoothing", "shift"):
+            if getattr(self, name) >= (0.5 if name == "shift" else 1):
+                raise SlimcutError(f"{name} must be under {0.5 if name == 'shift' else 1}, not {getattr(self, name)}.")
+        if self.batch_size < 2 or not self.lr:
+            raise SlimcutError("batch_size must be at least 2, for BatchNorm, and lr must be above 0.")
+
+    def rate(self, done: float) -> float:
+        rising = min(1, 0.01 + done / self.warmup) if self.warmup else 1
+        if self.decay == "cosine":
+            return self.lr * rising * (1 + math.cos(math.pi * done)) / 2
+        return self.lr * rising * 0.1 ** sum(done * self.epochs >= milestone - 1e-9 for milestone in self.milestones)
+
+    def penalised(self, done: float) -> bool:
+        return bool(self.l1) and done * self.epochs >= self.l1_after - 1e-9
+
+    def penalised_rate(self, done: float = 1) -> float:
+        """The integral of the rate from the start of the penalty to `done`: how far it has pulled on gamma."""
+        points = [(index + 0.5) / 1000 for index in range(round(done * 1000))]
+        return sum(self.rate(point) for point in points if self.penalised(point)) / 1000

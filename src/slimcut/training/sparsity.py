@@ -1,0 +1,70 @@
+"""Network Slimming's L1 penalty on gamma (Liu et al., 2017), and a check on whether it is working."""
+
+import torch
+from torch import nn
+
+from slimcut.graph.state import gammas
+from slimcut.training.schedule import Schedule
+
+NEAR_ZERO = 0.01
+TOO_WEAK, TOO_STRONG = 0.1, 0.6
+_AUTO_PULL = 2.0  # in all, "auto" moves an unopposed gamma this many times the mean gamma
+_AUTO_MOST = 0.03
+_EARLY = 0.3  # the share of the total pull after which a forecast is made
+
+
+def gamma_magnitudes(model: nn.Module) -> torch.Tensor:
+    return torch.cat([torch.zeros(0), *(gamma.detach().abs().float().cpu() for gamma in gammas(model))])
+
+
+def share_near_zero(magnitudes: torch.Tensor) -> float:
+    return float((magnitudes < NEAR_ZERO).sum()) / max(len(magnitudes), 1)
+
+
+class Penalty:
+    def __init__(self, model: nn.Module, schedule: Schedule) -> None:
+        self._model, self._schedule = model, schedule
+        self._gammas = gammas(model)
+        self._start = gamma_magnitudes(model)
+        self._total_rate = schedule.penalised_rate()
+        self._pull = _AUTO_PULL * float(self._start.mean()) * (1 - schedule.momentum)
+        self._advised = False
+        self.strength = 0.0
+
+    def apply(self, done: float, total_steps: float) -> None:
+        """Add the subgradient of strength * |gamma|. Call it between backward and the optimiser's step."""
+        if not self._schedule.penalised(done):
+            return
+        if self._schedule.l1 == "auto":
+            # Under SGD each step moves gamma by rate * strength / (1 - momentum).
+            self.strength = min(_AUTO_MOST, self._pull / max(total_steps * self._total_rate, 1e-12))
+        else:
+            self.strength = self._schedule.l1
+        for gamma in self._gammas:
+            if gamma.grad is not None:
+                gamma.grad.add_(gamma.detach().sign(), alpha=self.strength)
+
+    def advice(self, done: float) -> str | None:
+        """What is wrong with the penalty and what to change, said once and as early as it can be known."""
+        if self._advised or not self._schedule.l1 or not self._gammas:
+            return None
+        now = gamma_magnitudes(self._model)
+        share = share_near_zero(now)
+        pulled = self._schedule.penalised_rate(done) / self._total_rate if self._total_rate else float(done >= 1)
+        # Gammas slow down as they fall, so a straight line through their fall so far is the best case.
+        forecast = share_near_zero(self._start - (self._start - now) / pulled) if pulled >= _EARLY else 1.0
+        self._advised = share > TOO_STRONG or max(share, forecast) < TOO_WEAK
+        if not self._advised:
+            return None
+        state = f"{share:.0%} of gammas are under {NEAR_ZERO}"
+        if share > TOO_STRONG:
+            return (
+                f"The L1 penalty is too strong: {state}, and over {TOO_STRONG:.0%} costs accuracy. "
+                f"Unless you mean to cut that much, lower it to about --l1 {self.strength / 3:.1g}."
+            )
+        if not self.strength:
+            return f"The L1 penalty is too weak: {state}, as it never started. Lower l1_after in the recipe."
+        return (
+            f"The L1 penalty is too weak: {state}, and at this pace fewer than {TOO_WEAK:.0%} will get there. "
+            f"Raise it to about --l1 {self.strength * 3:.1g}, or train for longer."
+        )
