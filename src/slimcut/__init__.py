@@ -1,0 +1,41 @@
+"""Make a convolutional network smaller and faster by removing whole channels."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from slimcut.errors import ExportError, NothingCutError, SlimcutError, UnreachableBudgetError
+
+if TYPE_CHECKING:
+    from slimcut.graph.rules import register_rule
+    from slimcut.pruning.analysis import analyze
+    from slimcut.workflow.api import create_model, export_onnx, measure, prune
+    from slimcut.workflow.store import load, save
+
+__all__ = [
+    "ExportError",
+    "NothingCutError",
+    "SlimcutError",
+    "UnreachableBudgetError",
+    "analyze",
+    "create_model",
+    "export_onnx",
+    "load",
+    "measure",
+    "prune",
+    "register_rule",
+    "save",
+]
+
+# Imported on first use, so that `slimcut --help` does not wait for torch.
+_HOMES = {
+    "register_rule": "graph.rules",
+    "analyze": "pruning.analysis",
+    **dict.fromkeys(("create_model", "export_onnx", "measure", "prune"), "workflow.api"),
+    **dict.fromkeys(("load", "save"), "workflow.store"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'slimcut' has no attribute {name!r}")
+    return getattr(import_module(f"slimcut.{_HOMES[name]}"), name)

@@ -1,0 +1,3 @@
+from slimcut.cli.app import main
+
+main()

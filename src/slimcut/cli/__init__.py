@@ -1,0 +1,1 @@
+"""Argument parsing and display. Nothing here imports torch until a command runs."""

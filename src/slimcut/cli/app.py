@@ -1,0 +1,186 @@
+"""The slimcut command."""
+
+import json
+import logging
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from slimcut.cli import display
+from slimcut.cli import options as o
+from slimcut.errors import NotMetError, SlimcutError
+from slimcut.progress import console, log
+
+if TYPE_CHECKING:
+    from slimcut.workflow.inputs import ModelOptions
+
+NOT_MET, BAD_INPUT = 1, 2
+_DEMO_MODEL = "vgg:16,M,32,M,64,64,M,128"
+
+app = typer.Typer(
+    help="Make a convolutional network smaller and faster by removing whole channels.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+
+class _Stderr(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warning = record.levelno >= logging.WARNING
+        console.print("Warning: " * warning + record.getMessage(), style="yellow" if warning else None)
+
+
+def _execute(work: Callable[[], Mapping[str, Any]], show: Callable[[Mapping[str, Any]], None], as_json: bool) -> None:
+    log.handlers, log.propagate = [_Stderr()], False
+    log.setLevel(logging.INFO)
+    try:
+        with redirect_stdout(sys.stderr):  # a model that prints must not spoil the JSON
+            result = work()
+    except (SlimcutError, OSError) as error:
+        console.print(f"Error: {error}", style="red")
+        raise typer.Exit(NOT_MET if isinstance(error, NotMetError) else BAD_INPUT) from None
+    if as_json:
+        print(json.dumps(result))
+    else:
+        show(result)
+    raise typer.Exit(NOT_MET if result.get("failure") else 0)
+
+
+def _model_options(given: dict[str, Any]) -> "ModelOptions":
+    from slimcut.workflow.inputs import ModelOptions
+
+    plain = {key: given[key] for key in ("pretrained", "weights", "factory", "image_size") if key in given}
+    mean, std = (o.numbers(given.get(key), f"--{key}") for key in ("mean", "std"))
+    return ModelOptions(given["model"], mean=mean, std=std, **plain)
+
+
+def _run_job(command: str, given: dict[str, Any]) -> None:
+    started = monotonic()
+
+    def work() -> dict[str, Any]:
+        from slimcut.workflow import run, stages
+        from slimcut.workflow.job import Job, Order
+
+        verbs = {"train": stages.train_stage, "prune": stages.prune_stage, "finetune": stages.finetune_stage}
+        flags = o.recipe_flags(command, given)
+        settings = {key: given[key] for key in ("data", "out", "recipe", "seed", "overwrite")}
+        order = Order(command, _model_options(given), flags=flags, started=started, **settings)
+        return verbs.get(command, run.run)(Job(order))
+
+    _execute(work, display.show_comparison, given["as_json"])
+
+
+@app.command()
+def demo(out: o.Out = Path("slimcut-demo"), overwrite: o.Overwrite = False, as_json: o.Json = False) -> None:
+    """Slim a small network on a bundled Fashion-MNIST sample. Needs no download."""
+    _run_job("demo", {**locals(), "model": _DEMO_MODEL, "data": "fashion-mnist-sample", "recipe": "demo", "seed": 0})
+
+
+# fmt: off
+@app.command()
+def run(
+    model: o.Model, data: o.Data, out: o.Out,
+    max_size: o.MaxSize = None, max_params: o.MaxParams = None, max_macs: o.MaxMacs = None,
+    ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
+    protect: o.Protect = None, round_to: o.RoundTo = None, rounds: o.Rounds = None, min_accuracy: o.MinAccuracy = None,
+    time: o.Time = None, epochs: o.Epochs = None, finetune_epochs: o.FinetuneEpochs = None,
+    lr: o.Lr = None, finetune_lr: o.FinetuneLr = None, batch_size: o.BatchSize = None,
+    l1: o.L1 = None, freeze: o.Freeze = None,
+    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
+) -> None:
+    """Train sparsely, cut to a budget, fine-tune, export, and measure before and after."""
+    _run_job("run", locals())
+
+
+@app.command()
+def train(
+    model: o.Model, data: o.Data, out: o.OutOrFile,
+    time: o.Time = None, epochs: o.Epochs = None, lr: o.Lr = None, batch_size: o.BatchSize = None, l1: o.L1 = None,
+    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
+) -> None:
+    """Train with an L1 penalty on every BatchNorm scale."""
+    _run_job("train", locals())
+
+
+@app.command()
+def prune(
+    model: o.Model, data: o.Data, out: o.OutOrFile,
+    max_size: o.MaxSize = None, max_params: o.MaxParams = None, max_macs: o.MaxMacs = None,
+    ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
+    protect: o.Protect = None, round_to: o.RoundTo = None,
+    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
+) -> None:
+    """Cut channels, and report the accuracy right after the cut."""
+    _run_job("prune", locals())
+
+
+@app.command()
+def finetune(
+    model: o.Model, data: o.Data, out: o.OutOrFile,
+    time: o.Time = None, epochs: o.Epochs = None, lr: o.Lr = None, batch_size: o.BatchSize = None,
+    freeze: o.Freeze = None,
+    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
+) -> None:
+    """Train a cut model at a lower rate, without the penalty."""
+    _run_job("finetune", locals())
+
+
+@app.command()
+def export(
+    model: o.Model, out: o.OutOrFile,
+    data: Annotated[str | None, typer.Option(metavar="DIR", help="Check and score the file on these images.")] = None,
+    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    overwrite: o.Overwrite = False, as_json: o.Json = False,
+) -> None:
+    """Write one ONNX file, checked against the model in ONNX Runtime."""
+    given = locals()
+    from slimcut.workflow import single
+
+    _execute(lambda: single.export(_model_options(given), data, out, overwrite), display.show_figures, as_json)
+
+
+@app.command("eval")
+def evaluate(
+    model: Annotated[str, typer.Argument(metavar="FILE", help="A .safetensors or .onnx file, or any MODEL.")],
+    data: o.Data,
+    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, as_json: o.Json = False,
+) -> None:
+    """Measure accuracy, bytes and latency."""
+    given = locals()
+    from slimcut.workflow import single
+
+    _execute(lambda: single.evaluate(_model_options(given), data), display.show_figures, as_json)
+
+
+@app.command()
+def inspect(
+    model: o.Model,
+    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, as_json: o.Json = False,
+) -> None:
+    """Show the channel groups, what is pinned and why, parameters, MACs and gamma health."""
+    given = locals()
+    from slimcut.workflow import single
+
+    _execute(lambda: single.inspect(_model_options(given)), display.show_inspection, as_json)
+# fmt: on
+
+
+def main() -> None:
+    app(prog_name="slimcut")

@@ -1,0 +1,94 @@
+"""Show results to people. Names come from users' models and folders, so nothing is read as markup."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from slimcut.units import format_count, format_duration, format_size
+
+_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "accuracy": ("Accuracy", "{:.2%}".format),
+    "params": ("Parameters", format_count),
+    "macs": ("MACs", format_count),
+    "bytes": ("File size", format_size),
+    "latency_ms": ("Latency", "{:.3g} ms".format),
+}
+
+
+def _print(*things: Any) -> None:
+    console = Console(markup=False, emoji=False, highlight=False)
+    for thing in things:
+        console.print(thing, soft_wrap=isinstance(thing, str))
+
+
+def _table(first: str, *others: str) -> Table:
+    table = Table(first, box=box.SIMPLE_HEAD, pad_edge=False)
+    table.columns[0].overflow = "fold"
+    for heading in others:
+        table.add_column(heading, justify="right")
+    return table
+
+
+def show_comparison(result: Mapping[str, Any]) -> None:
+    before, after = result["before"], result["after"]
+    stages = _table("Stage", "Parameters", "Accuracy")
+    for stage in result["stages"]:
+        stages.add_row(stage["name"], format_count(stage["params"]), f"{stage['accuracy']:.2%}")
+    table = _table("", "Before", "After", "Change")
+    for key, (name, show) in _ROWS.items():
+        old, new = before[key], after[key]
+        if key == "accuracy":
+            cells = (show(old), f"{100 * (new - old):+.2f} points") if before["trained"] else ("untrained", "")
+        else:
+            cells = show(old), f"{old / new:.1f}x less" if 0 < new < 0.98 * old else ""
+        table.add_row(name, cells[0], show(new), cells[1])
+    runtime = "ONNX Runtime" if "onnx_bytes" in after else "PyTorch"
+    _print(
+        *([stages] if len(result["stages"]) > 1 else []),
+        table,
+        f"Accuracy is on the {result['images']:,} {result['split']} images; latency is for one image in {runtime}.",
+        f"Wrote {' and '.join(result['files'])} in {format_duration(result['seconds'])}.",
+        *(
+            [f"Not met: {result['failure']}"]
+            if result["failure"]
+            else ["The budget is met."]
+            if result.get("budget")
+            else []
+        ),
+    )
+
+
+def show_figures(result: Mapping[str, Any]) -> None:
+    _print(*(f"{name:<11}{show(result[key])}" for key, (name, show) in _ROWS.items() if key in result))
+    if "split" in result:
+        _print(f"Measured on {result['images']:,} {result['split']} images in {result['runtime']}.")
+    if "file" in result:
+        _print(f"Wrote {result['file']}.")
+
+
+def show_inspection(result: Mapping[str, Any]) -> None:
+    table = _table("Group of layers", "Channels", "Prunable", "BNs")
+    pins = []
+    for group in result["groups"]:
+        table.add_row(
+            ", ".join(group["layers"]), *map(str, (group["channels"], group["prunable"], len(group["norms"])))
+        )
+        pins += [
+            f"{group['layers'][0]} keeps {pin['channels']} of {group['channels']} channels: {pin['text']}"
+            for pin in group["pins"]
+        ]
+    gamma = result["gamma"]
+    _print(
+        table,
+        "Pinned:",
+        *(f"  {line}" for line in pins),
+        f"\n{result['params']:,} parameters and {format_count(result['macs'])} MACs at {result['image_size']} px; "
+        f"{result['prunable_share']:.0%} of channels are prunable.",
+        f"Gamma health: {gamma['health']}. {gamma['near_zero']:.1%} of {gamma['count']:,} gammas are under 0.01, where "
+        f"sparse training aims for 10 to 60%."
+        if gamma["count"]
+        else "The model has no BatchNorm scales, so channels are scored by weight norm.",
+    )

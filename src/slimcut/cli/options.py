@@ -1,0 +1,99 @@
+"""The command line's options, declared once, and how their text becomes recipe settings."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from slimcut.errors import SlimcutError
+
+
+def _panel(name: str) -> Any:
+    return lambda *flags, **details: Option(*flags, rich_help_panel=name, show_default=False, **details)
+
+
+_model, _amount, _training = _panel("Model"), _panel("How much to cut"), _panel("Training")
+
+Model = Annotated[
+    str,
+    Argument(
+        metavar="MODEL",
+        help="vgg11-slim, cifar-resnet56, vgg:32,M,64,M, timm:NAME, torchvision:NAME, file.py:factory, "
+        "or a file that slimcut saved.",
+    ),
+]
+Data = Annotated[str, Option(metavar="DIR", help="Class folders under train/ and val/ or test/; or cifar10, cifar100.")]
+Out = Annotated[Path, Option(help="The folder to write to.")]
+OutOrFile = Annotated[Path, Option(help="The folder to write to, or the model file itself.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace the files of an earlier run in --out.")]
+Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="default, vgg-cifar10 or a TOML file.")]
+Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the initial weights and the order of images.")]
+
+Pretrained = Annotated[bool, _model("--pretrained", help="Fetch a timm or torchvision model's weights.")]
+Weights = Annotated[Path | None, _model(help="A state dict: .safetensors, .pt, .pth, .th or .ckpt.")]
+Factory = Annotated[str | None, _model(help="file.py:factory, when MODEL is a saved file of your own class.")]
+ImageSize = Annotated[int | None, _model(help="The side of the model's square input, in pixels.")]
+Mean = Annotated[str | None, _model(help="For each colour, on a 0..1 scale: 0.485,0.456,0.406.")]
+Std = Annotated[str | None, _model(help="Like --mean.")]
+
+MaxSize = Annotated[str | None, _amount(help="What may remain of each file: 3MB, 3MiB or 50%.")]
+MaxParams = Annotated[str | None, _amount(help="Parameters that may remain: 750k or 50%.")]
+MaxMacs = Annotated[str | None, _amount(help="Multiply-accumulates that may remain: 40M or 47%.")]
+Ratio = Annotated[list[str] | None, _amount(help="Share of channels to remove: 0.7, or LAYER=0.5,LAYER=0.3.")]
+Scope = Annotated[str | None, _amount(help="global ranks all channels together; layer cuts each layer alike.")]
+Threshold = Annotated[float | None, _amount(help="Remove channels whose |gamma| is under this.")]
+Protect = Annotated[list[str] | None, _amount(help="Layers that keep all their channels: names or globs.")]
+RoundTo = Annotated[int | None, _amount(help="Keep widths to multiples of this.")]
+Rounds = Annotated[str | None, _amount(help="Cut and fine-tune repeatedly: 30%,20%. The last ratio repeats.")]
+MinAccuracy = Annotated[str | None, _amount(help="Stop the rounds before validation accuracy falls under this: 85%.")]
+
+Time = Annotated[str | None, _training(help="For the whole command: 90s, 60m, 1h30m. 0 means no training.")]
+Epochs = Annotated[int | None, _training(help="Epochs; in `run`, those of sparse training.")]
+FinetuneEpochs = Annotated[int | None, _training(help="Epochs of fine-tuning after each cut.")]
+Lr = Annotated[float | None, _training(help="Peak learning rate; in `run`, that of sparse training.")]
+FinetuneLr = Annotated[float | None, _training(help="Peak learning rate of fine-tuning.")]
+BatchSize = Annotated[int | None, _training(help="Images in a training step.")]
+L1 = Annotated[float | None, _training("--l1", help="A fixed strength for the penalty on gamma, such as 1e-4.")]
+Freeze = Annotated[int | None, _training(help="Freeze this many first conv blocks in fine-tuning.")]
+
+
+def items(texts: list[str] | str | None) -> list[str] | None:
+    """A list may be given with commas, by repeating the option, or both."""
+    if texts is None:
+        return None
+    joined = texts if isinstance(texts, str) else ",".join(texts)
+    return [item.strip() for item in joined.split(",") if item.strip()]
+
+
+def numbers(text: str | None, flag: str) -> tuple[float, ...] | None:
+    try:
+        return None if text is None else tuple(map(float, text.strip("()[] ").replace(",", " ").split()))
+    except ValueError:
+        raise SlimcutError(f"Cannot read {flag} {text!r}. Give one number for each colour: 0.5,0.5,0.5.") from None
+
+
+def _ratio(texts: list[str] | None) -> str | dict[str, str] | None:
+    parts = items(texts)
+    if parts and all("=" in part for part in parts):
+        return {name.strip(): share for name, _, share in (part.partition("=") for part in parts)}
+    return None if parts is None else ",".join(parts)
+
+
+def recipe_flags(command: str, given: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments in the shape of a recipe file."""
+    get = given.get
+    own = {"epochs": get("epochs"), "lr": get("lr"), "batch_size": get("batch_size")}
+    later = {"epochs": get("finetune_epochs"), "lr": get("finetune_lr"), "batch_size": get("batch_size")}
+    plain = ("max_size", "max_params", "max_macs", "scope", "threshold", "round_to", "min_accuracy")
+    return {
+        "time": get("time"),
+        "train": {} if command == "finetune" else {**own, "l1": get("l1")},
+        "prune": {
+            **{key: get(key) for key in plain},
+            "ratio": _ratio(get("ratio")),
+            "protect": items(get("protect")),
+            "rounds": items(get("rounds")),
+        },
+        "finetune": {**(own if command == "finetune" else later), "freeze": get("freeze")},
+    }

@@ -1,0 +1,1 @@
+"""Recipes, stages and whole runs, and the Python verbs that join pruning to files."""

@@ -1,0 +1,48 @@
+"""Measure models as their users will get them: written to files, read back, and run in ONNX Runtime."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from slimcut.data.batches import Batches
+from slimcut.deploy.files import write_atomically
+from slimcut.deploy.measure import accuracy, latencies_ms
+from slimcut.deploy.onnx_file import OnnxModel, require_same_outputs, to_onnx
+from slimcut.pruning.costs import count_params, macs_on
+from slimcut.workflow.store import load, save
+
+
+@dataclass(frozen=True)
+class Accepted:
+    figures: dict[str, Any]
+    runtime: OnnxModel
+
+
+def accept(model: nn.Module, uncut: nn.Module | None, saved: Path, exported: Path, images: Batches) -> Accepted:
+    """Write both files. The ONNX file is exported from the reloaded model, so its accuracy vouches for the two."""
+    save(model, saved)
+    reloaded = load(saved, uncut)
+    sample = next(images.in_order())[0]
+    write_atomically(exported, to_onnx(reloaded, sample))
+    runtime = OnnxModel(exported)
+    require_same_outputs(model.eval(), runtime, sample)
+    sizes = {"safetensors_bytes": saved.stat().st_size, "onnx_bytes": exported.stat().st_size}
+    figures = {
+        "accuracy": accuracy(runtime, images.in_order()),
+        "params": count_params(reloaded),
+        "macs": macs_on(reloaded, sample[:1]),
+        "bytes": max(sizes.values()),
+        **sizes,
+    }
+    return Accepted(figures, runtime)
+
+
+def with_latencies(models: Sequence[Accepted], image: torch.Tensor) -> list[dict[str, Any]]:
+    """Each model's figures with its latency on one image, all timed side by side."""
+    times = latencies_ms([partial(each.runtime, image) for each in models])
+    return [{**each.figures, "latency_ms": time} for each, time in zip(models, times, strict=True)]

@@ -1,0 +1,57 @@
+"""Where a command writes, and the guard that keeps it from overwriting earlier work."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from slimcut.deploy.files import write_atomically
+from slimcut.errors import SlimcutError
+
+_STAGE_FILES = ("sparse.safetensors", "round*-cut.safetensors", "round*-tuned.safetensors", "round*-plan.json")
+
+
+class RunFolder:
+    """`out` is a folder. For a single stage it may be the model file itself, and then nothing else is written."""
+
+    def __init__(
+        self, out: Path, suffixes: tuple[str, ...], overwrite: bool, inputs: Iterable[Path | str | None]
+    ) -> None:
+        out = out.expanduser()
+        self.single = out.suffix.lower() in (".safetensors", ".onnx")
+        if self.single and suffixes != (out.suffix.lower(),):
+            raise SlimcutError(f"This command writes {' and '.join(suffixes)} files, so --out cannot be {out}.")
+        self.root = out.parent if self.single else out
+        self.models = {suffix: out if self.single else out / f"model{suffix}" for suffix in suffixes}
+        self._keeps_records = not self.single and ".safetensors" in suffixes
+        nearest = next(folder for folder in (self.root, *self.root.absolute().parents) if folder.exists())
+        if not nearest.is_dir():
+            raise SlimcutError(f"--out must be a folder, but {nearest} is a file.")
+        planned = list(self.models.values())
+        if self._keeps_records:
+            planned += [self.root / name for name in ("config.json", "result.json", "model.onnx")]
+            planned += [path for pattern in _STAGE_FILES for path in (self.root / "stages").glob(pattern)]
+        self._stale = [path for path in dict.fromkeys(planned) if path.exists()]
+        read = {Path(each).expanduser().resolve() for each in inputs if each}
+        for path in self._stale:
+            if path.resolve() in read:
+                raise SlimcutError(f"Writing to {out} would replace {path}, which is an input. Choose another --out.")
+            if not overwrite:
+                raise SlimcutError(f"{path} exists already. Choose another --out, or pass --overwrite to replace it.")
+
+    def begin(self, config: dict[str, Any]) -> None:
+        """Call once the input is known to be good: until then, an earlier run's files stay."""
+        self.write_json("config.json", config)
+        for path in self._stale if self._keeps_records else ():
+            if path.name != "config.json":
+                path.unlink()
+
+    def write(self, name: str, content: bytes) -> str | None:
+        """Returns the name under which the result can refer to the file, if it was written."""
+        if not self._keeps_records:
+            return None
+        write_atomically(self.root / name, content)
+        return name
+
+    def write_json(self, name: str, content: Any) -> str | None:
+        return self.write(name, json.dumps(content, indent=1, default=str).encode() + b"\n")

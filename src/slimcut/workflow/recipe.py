@@ -1,0 +1,175 @@
+"""Recipes: TOML settings in layers. The default comes first, then the chosen recipe, then the flags."""
+
+import difflib
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, get_args, get_origin, get_type_hints
+
+from slimcut.errors import SlimcutError
+from slimcut.pruning.request import Request
+from slimcut.training.schedule import Schedule
+from slimcut.units import parse_duration, parse_share
+
+SHIPPED = ("default", "vgg-cifar10", "demo")
+_BUDGETS = ("max_size", "max_params", "max_macs")
+_SELECTORS = (*_BUDGETS, "ratio", "threshold")
+
+Settings = Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Pruning:
+    scope: str
+    protect: tuple[str, ...]
+    protect_first: int
+    rounds: tuple[float | str, ...]
+    max_rounds: int
+    max_size: int | str | None = None
+    max_params: int | str | None = None
+    max_macs: int | str | None = None
+    ratio: float | str | dict[str, float | str] | None = None
+    threshold: float | None = None
+    round_to: int | None = None
+    min_accuracy: float | str | None = None
+
+    def __post_init__(self) -> None:
+        if self.rounds and (self.ratio is not None or self.threshold is not None):
+            raise SlimcutError("Rounds have ratios of their own. Combine them with a budget, not a ratio or threshold.")
+        if self.max_rounds < 1 or self.protect_first < 0 or 0 in self.round_ratios:
+            raise SlimcutError("max_rounds and each round's ratio must be above 0, and protect_first 0 or more.")
+        if self.floor is not None and not self.rounds:
+            raise SlimcutError("An accuracy floor stops rounds of pruning. Add them, as in --rounds 30%,20%.")
+        if self.selector:
+            self.request()
+
+    @property
+    def selector(self) -> dict[str, Any]:
+        """The budget, ratio or threshold."""
+        return {key: getattr(self, key) for key in _SELECTORS if getattr(self, key) is not None}
+
+    @property
+    def round_ratios(self) -> list[float]:
+        return [parse_share(ratio, "the ratio of a round") for ratio in self.rounds]
+
+    @property
+    def floor(self) -> float | None:
+        return None if self.min_accuracy is None else parse_share(self.min_accuracy, "the accuracy floor")
+
+    def request(self, **selector: Any) -> Request:
+        """The recipe's cut, or another selector with the recipe's options."""
+        options = {"scope": self.scope, "protect": self.protect, "round_to": self.round_to}
+        return Request(**{**options, **(selector or self.selector)})
+
+
+@dataclass(frozen=True)
+class Recipe:
+    time: str
+    start_width: str
+    time_share: float  # of the training time, the part before the cut
+    train: Schedule
+    prune: Pruning
+    finetune: Schedule
+
+    def __post_init__(self) -> None:
+        if self.start_width not in ("auto", "full"):
+            raise SlimcutError(f"start_width is 'auto' or 'full', not {self.start_width!r}.")
+        if not 0 < self.time_share < 1:
+            raise SlimcutError(f"time_share must lie between 0 and 1, not {self.time_share}.")
+        _ = self.seconds
+
+    @property
+    def seconds(self) -> float | None:
+        return None if self.time in ("auto", "none") else parse_duration(self.time, "the time")
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+_KEYS = {
+    "": {"time": str, "start_width": str, "time_share": float, "train": dict, "prune": dict, "finetune": dict},
+    "train": get_type_hints(Schedule),
+    "prune": get_type_hints(Pruning),
+    "finetune": {key: kind for key, kind in get_type_hints(Schedule).items() if not key.startswith("l1")},
+}
+
+
+def load_recipe(name: str | None, flags: Settings, trained: bool = False) -> Recipe:
+    """`flags` has the shape of a recipe file; None means not given. A `trained` model gets a gentler default."""
+    settings = _shipped("default")
+    if trained:
+        settings = _overlay(settings, _shipped("trained"))
+    if name and name != "default":
+        settings = _overlay(settings, _shipped(name) if name in SHIPPED else _from_file(Path(name).expanduser()))
+    given = {
+        key: {inner: each for inner, each in value.items() if each is not None} if isinstance(value, dict) else value
+        for key, value in flags.items()
+        if value is not None
+    }
+    settings = _overlay(settings, _checked(given, "the options"))
+    stages = {
+        "train": Schedule(**settings["train"]),
+        "prune": Pruning(**settings["prune"]),
+        "finetune": Schedule(**settings["finetune"], l1=0.0, l1_after=0),
+    }
+    return Recipe(**{**settings, **stages})
+
+
+def _shipped(name: str) -> dict[str, Any]:
+    return _checked(tomllib.loads((files("slimcut.workflow") / "recipes" / f"{name}.toml").read_text("utf-8")), name)
+
+
+def _from_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise SlimcutError(f"There is no recipe {str(path)!r}. Give a TOML file, or one of {', '.join(SHIPPED)}.")
+    try:
+        return _checked(tomllib.loads(path.read_text("utf-8-sig")), f"the recipe {path}")
+    except (ValueError, OSError) as error:
+        raise SlimcutError(f"The recipe {path} is not valid TOML in UTF-8: {error}.") from error
+
+
+def _checked(settings: Settings, origin: str, table: str = "") -> dict[str, Any]:
+    """Refuse unknown keys and values of the wrong type, and turn lists into tuples."""
+    checked = {}
+    for key, value in settings.items():
+        name = f"{table}.{key}" if table else key
+        if key not in _KEYS[table]:
+            everywhere = [f"{each}.{known}".lstrip(".") for each, keys in _KEYS.items() for known in keys]
+            nearest = difflib.get_close_matches(name, everywhere, 1, 0)[0]
+            raise SlimcutError(f"Unknown key {name} in {origin}. Did you mean {nearest}?")
+        value = tuple(value) if isinstance(value, list) else str(value) if name == "time" else value
+        if not _fits(value, _KEYS[table][key]):
+            raise SlimcutError(f"{name} in {origin} cannot be {settings[key]!r}. See docs/recipes.md for its values.")
+        checked[key] = _checked(value, origin, key) if not table and key in _KEYS else value
+    return checked
+
+
+def _fits(value: Any, kind: Any) -> bool:
+    origin, options = get_origin(kind), get_args(kind)
+    if origin is tuple:
+        return isinstance(value, tuple) and all(_fits(item, options[0]) for item in value)
+    if origin is dict:
+        return isinstance(value, dict) and all(_fits(item, options[1]) for item in value.values())
+    if options:  # a union of types, or literal values
+        return any(value == option if isinstance(option, str) else _fits(value, option) for option in options)
+    return type(value) is kind or (kind is float and type(value) is int)
+
+
+def _overlay(base: Settings, top: Settings) -> dict[str, Any]:
+    merged = {**base, **top}
+    for table in ("train", "prune", "finetune"):
+        under, over = dict(base[table]), top.get(table, {})
+        if not over.keys().isdisjoint(_SELECTORS):  # a new way to choose replaces the old one
+            under = {key: value for key, value in under.items() if key not in _SELECTORS}
+        if "rounds" in over:
+            under = {key: value for key, value in under.items() if key not in ("ratio", "threshold")}
+        if "epochs" in over:  # the rest of the schedule keeps its shape, and no time limit stretches it further
+            scale = over["epochs"] / under["epochs"] if under["epochs"] else 1
+            under["max_epochs"] = over["epochs"]
+            under["milestones"] = tuple(milestone * scale for milestone in under["milestones"])
+            if "l1_after" in under:
+                under["l1_after"] *= scale
+        merged[table] = {**under, **over}
+    return merged

@@ -1,0 +1,97 @@
+"""The commands that take one model and train nothing: inspect, eval and export."""
+
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from slimcut.card import Card, card_of
+from slimcut.data.batches import Batches
+from slimcut.data.sources import open_data
+from slimcut.deploy.files import write_atomically
+from slimcut.deploy.measure import accuracy, latencies_ms
+from slimcut.deploy.onnx_file import OnnxModel, to_onnx
+from slimcut.errors import SlimcutError
+from slimcut.pruning.analysis import analyze
+from slimcut.pruning.costs import count_params, macs_on
+from slimcut.training.layout import best_device
+from slimcut.training.sparsity import TOO_STRONG, TOO_WEAK, gamma_magnitudes, share_near_zero
+from slimcut.workflow.api import measure
+from slimcut.workflow.folder import RunFolder
+from slimcut.workflow.inputs import ModelOptions, complete, example_for, fit_head, open_model, settle_preprocessing
+from slimcut.workflow.job import score
+
+
+def inspect(options: ModelOptions) -> dict[str, Any]:
+    model = open_model(options)
+    settle_preprocessing(model, options, None)
+    example = example_for(card_of(model))
+    graph = analyze(model, example)
+    magnitudes = gamma_magnitudes(model)
+    share = share_near_zero(magnitudes)
+    health = "not sparse" if share < TOO_WEAK else "very sparse" if share > TOO_STRONG else "healthy"
+    return {
+        "params": count_params(model),
+        "macs": macs_on(model, example),
+        "image_size": card_of(model).image_size,
+        "prunable_share": graph.prunable_share,
+        "gamma": {"count": len(magnitudes), "near_zero": share, "health": health if len(magnitudes) else None},
+        "groups": [
+            {
+                "layers": group.layers,
+                "norms": group.norms,
+                "consumers": group.consumers,
+                "channels": group.channels,
+                "prunable": group.prunable,
+                "pins": [{"channels": count, **asdict(pin), "text": str(pin)} for pin, count in group.pins.items()],
+            }
+            for group in graph.groups
+        ],
+    }
+
+
+def _reported(data: str, card: Card) -> tuple[str, Batches]:
+    split, images = open_data(data, card.classes).reported
+    return split, Batches(images, card)
+
+
+def evaluate(options: ModelOptions, data: str) -> dict[str, Any]:
+    path = Path(options.name).expanduser()
+    if path.suffix.lower() == ".onnx":
+        if not path.is_file():
+            raise SlimcutError(f"The model file {path} does not exist.")
+        runtime = OnnxModel(path)
+        card = complete(runtime.card, options, len(runtime.card.mean or options.mean or "rgb"))
+        if not card.image_size:
+            raise SlimcutError(f"{path} does not say what size its images are. Give --image-size.")
+        split, images = _reported(data, card)
+        figures = {
+            "accuracy": accuracy(runtime, images.in_order()),
+            "bytes": path.stat().st_size,
+            "latency_ms": latencies_ms([partial(runtime, example_for(card)[:1])])[0],
+            "runtime": "ONNX Runtime",
+        }
+    else:
+        model = open_model(options)
+        dataset = open_data(data, card_of(model).classes)
+        settle_preprocessing(model, options, dataset)
+        if fit_head(model, dataset.classes):
+            raise SlimcutError(f"The model does not have one output for each of the {len(dataset.classes)} classes.")
+        split, images = dataset.reported[0], Batches(dataset.reported[1], card_of(model))
+        figures = asdict(measure(model, example_for(card_of(model))[:1]))
+        figures.update(accuracy=score(model, images, best_device()), runtime="PyTorch")
+        if options.is_saved_file:
+            figures["bytes"] = path.stat().st_size
+    return {**figures, "split": split, "images": len(images)}
+
+
+def export(options: ModelOptions, data: str | None, out: Path, overwrite: bool) -> dict[str, Any]:
+    """With `data`, the export is compared with the model on real images and then scored."""
+    path = RunFolder(out, (".onnx",), overwrite, ()).models[".onnx"]
+    model = open_model(options)
+    settle_preprocessing(model, options, None)
+    card = card_of(model)
+    sample = next(_reported(data, card)[1].in_order())[0] if data else example_for(card)
+    write_atomically(path, to_onnx(model, sample))
+    figures = evaluate(ModelOptions(str(path)), data) if data else {"bytes": path.stat().st_size}
+    return {"file": str(path), "params": count_params(model), "macs": macs_on(model, sample[:1]), **figures}
