@@ -5,11 +5,13 @@ from collections.abc import Collection, Mapping
 import numpy as np
 from torch import nn
 
+from slimcut.graph._dispatch import BatchNorm
 from slimcut.graph.channels import ChannelGraph
-from slimcut.graph.doubts import PIN_INPUTS, Doubt, reach
-from slimcut.graph.flow import Flow, Ids, Layout, Pin, StoredAxis, components
+from slimcut.graph.doubts import Doubt, reach
+from slimcut.graph.flow import PIN_INPUTS, Flow, Ids, Layout, Pin, StoredAxis, components
 from slimcut.graph.layers import BATCH_NORMS, layer_call
 from slimcut.graph.rules import apply_rule
+from slimcut.graph.sizes import stored_sizes
 from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import Site, Trace, owner, within
 
@@ -17,13 +19,23 @@ from slimcut.graph.trace import Site, Trace, owner, within
 def build_graph(
     model: nn.Module, traces: tuple[Trace, ...], doubts: Mapping[Site, Doubt], unused: Collection[str] = ()
 ) -> ChannelGraph:
-    flow = Flow({name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()}, doubts.keys())
+    flow = Flow(
+        {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()},
+        {site: doubt.level for site, doubt in doubts.items()},
+    )
     idle = _idle_layers(model, traces, unused)
+    modules = dict(model.named_modules())
     layouts = []
     for trace in traces:
         flow.layouts = {}
         for op in trace.ops:
             apply_rule(flow, op)
+            if sizes := stored_sizes(flow, op):
+                flow.resizable.add(op.site)
+                flow.sizes.update(sizes if flow.resized(op) else {})
+            if op.name in BATCH_NORMS and len(op.inputs) == 1 and isinstance(modules[op.module], BatchNorm):
+                # It stores no tensor from which to read its new width.
+                flow.sizes[f"{op.module}.num_features"] = [flow.channels(op, op.inputs[0], 1)]
         for value in trace.outputs:
             flow.pins.append((flow.identities(value), Pin("they are an output of the model")))
         _pin_hidden_aliases(flow, trace)
@@ -117,6 +129,8 @@ def _assemble(flow: Flow, traces: tuple[Trace, ...], layouts: list[dict[int, Lay
         pins=tuple(index_of),
         pin_of=pin_of,
         ambiguous=frozenset(flow.ambiguous),
+        resizable=frozenset(flow.resizable),
+        sizes={name: [number[ids] for ids in counted] for name, counted in flow.sizes.items()},
     )
 
 

@@ -55,6 +55,8 @@ class ChannelGraph:
     pins: tuple[Pin, ...]
     pin_of: Ids  # for each channel, an index into `pins`, or -1
     ambiguous: frozenset[Site]  # operations whose rule has a second reading
+    resizable: frozenset[Site]  # operations that read their sizes from attributes
+    sizes: Mapping[str, list[Ids]]  # the attributes that follow the cut, and the channels that their entries count
 
     @cached_property
     def pinned(self) -> Mask:

@@ -4,10 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from slimcut.graph.channels import ChannelGraph
-from slimcut.graph.flow import Mask
+from slimcut.graph.flow import PIN_INPUTS, PIN_MODULE, RESIZE, SECOND_READING, Mask
 from slimcut.graph.trace import Trace, Value
-
-SECOND_READING, PIN_INPUTS, PIN_MODULE = range(3)
 
 
 @dataclass(frozen=True)
@@ -21,8 +19,6 @@ class Fault:
 
 @dataclass(frozen=True)
 class Doubt:
-    """How far a site is mistrusted. Each level above PIN_MODULE pins one more enclosing module."""
-
     level: int
     why: str
 
@@ -54,10 +50,12 @@ def raise_doubt(graph: ChannelGraph, fault: Fault, keep: Mask, before: Doubt | N
     """The mildest new doubt that would change the failed cut. None if even pinning everything would not."""
     trace = graph.traces[fault.trace]
     op = trace.ops[fault.index]
-    if before is None and op.site in graph.ambiguous:
-        return Doubt(SECOND_READING, fault.why)
+    tried = before.level if before else -1
+    for level, sites in ((RESIZE, graph.resizable), (SECOND_READING, graph.ambiguous)):
+        if tried < level and op.site in sites:
+            return Doubt(level, fault.why)
     depth = sum(call.start <= fault.index < call.stop for call in trace.calls)
-    for level in range(before.level + 1 if before else PIN_INPUTS, PIN_MODULE + depth + 1):
+    for level in range(max(tried + 1, PIN_INPUTS), PIN_MODULE + depth + 1):
         if any(loses_channels(graph, fault.trace, value, keep) for value in reach(trace, fault.index, level)):
             return Doubt(level, fault.why)
     return None

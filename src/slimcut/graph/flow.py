@@ -1,6 +1,6 @@
 """What the rules write on: an identity for each channel, and the ties, balances and pins between identities."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from slimcut.graph.trace import Op, Site, Value
+
+RESIZE, SECOND_READING, PIN_INPUTS, PIN_MODULE = range(4)
+"""How far a site is doubted, mildest first. Each level above the last pins one more enclosing module."""
 
 Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -51,7 +54,7 @@ class Pin:
 class Flow:
     """Follows channels through traces. Identities that are tied are cut or kept together."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], doubts: Collection[Site]) -> None:
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], doubts: Mapping[Site, int]) -> None:
         self.count = 0
         self.layouts: dict[int, Layout] = {}  # by Value.id, for the trace being followed
         self.stored: dict[tuple[str, int], StoredAxis] = {}
@@ -59,6 +62,8 @@ class Flow:
         self.balances: list[Ids] = []
         self.pins: list[tuple[Ids, Pin]] = []
         self.ambiguous: set[Site] = set()
+        self.resizable: set[Site] = set()
+        self.sizes: dict[str, list[Ids]] = {}
         self._shapes = shapes
         self._doubts = doubts
 
@@ -145,7 +150,11 @@ class Flow:
     def doubted(self, op: Op) -> bool:
         """For a rule that can read an operation's sizes two ways: has a replay refuted the first reading?"""
         self.ambiguous.add(op.site)
-        return op.site in self._doubts
+        return self._doubts.get(op.site, -1) >= SECOND_READING
+
+    def resized(self, op: Op) -> bool:
+        """Whether the attributes that hold this operation's sizes will be updated with the cut."""
+        return self._doubts.get(op.site) == RESIZE
 
 
 def components(size: int, ties: list[tuple[Ids, Ids]]) -> Ids:

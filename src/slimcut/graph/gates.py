@@ -24,7 +24,7 @@ Scores = NDArray[np.float64]
 _KEEP_ZERO = {
     *f"{COPIES} {RESAMPLING} {SPLITS} {VIEWS} permute transpose expand slice select unbind cat stack mean sum".split(),
     *("relu", "hardtanh", "leaky_relu", "silu", "hardswish", "gelu", "mish", "elu", "tanh", "_prelu_kernel"),
-    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "native_dropout"),
+    *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "native_dropout", "constant_pad_nd", "neg"),
 }
 _BLANK = set(f"{FACTORIES} {LIKE}".split())
 
@@ -39,19 +39,27 @@ def gamma_name(op: Op) -> str | None:
     return weight.name if weight else None
 
 
-def channel_gates(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor]) -> Scores:
+def channel_gates(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], exact: bool = False) -> Scores:
+    """With `exact`, a path that crosses a padded border counts only BatchNorms that make the channel zero there.
+
+    Any other constant, such as the shift of a later BatchNorm, could not be folded away without changing the borders.
+    """
     gates = np.zeros(len(graph.pin_of))
     for trace, layouts in zip(graph.traces, graph.layouts, strict=True):
-        _follow(trace, layouts, tensors, gates)
+        _follow(trace, layouts, tensors, gates, exact)
     gates[graph.pinned] = np.inf
     return gates
 
 
-def _follow(trace: Trace, layouts: Mapping[int, Layout], tensors: Mapping[str, torch.Tensor], gates: Scores) -> None:
+def _follow(
+    trace: Trace, layouts: Mapping[int, Layout], tensors: Mapping[str, torch.Tensor], gates: Scores, exact: bool
+) -> None:
     carried: dict[int, Scores] = {}
     aliases: dict[int, list[Value]] = defaultdict(list)
     for op in trace.ops:
         sources = [(layouts[value.id].ids, carried[value.id]) for value in op.inputs if value.id in carried]
+        if exact and _depends_on_position(op):
+            sources = [(ids, rows[[1, 1]]) for ids, rows in sources]
         call = layer_call(op)
         if call and not call.depthwise:
             for ids, rows in sources:
@@ -63,6 +71,14 @@ def _follow(trace: Trace, layouts: Mapping[int, Layout], tensors: Mapping[str, t
                 for alias in aliases[output.storage]:
                     carried[alias.id] = np.maximum(carried[alias.id], _at(layouts[alias.id].ids, ids, rows))
             aliases[output.storage].append(output)
+
+
+def _depends_on_position(op: Op) -> bool:
+    """Whether the operation turns a constant other than zero into a map that is not constant."""
+    if op.name == "convolution":
+        return bool(op.args["transposed"] or any(op.args["padding"]))
+    padded = op.name == "constant_pad_nd" or (op.name.startswith("avg_pool") and any(op.args["padding"]))
+    return padded or (op.pointwise and any(v.name and sum(size > 1 for size in v.shape) > 1 for v in op.inputs))
 
 
 def _at(wanted: Ids, ids: Ids, rows: Scores) -> Scores:
@@ -91,6 +107,14 @@ def _through(op: Op, inputs: list[Scores], width: int, tensors: Mapping[str, tor
         zero = magnitudes(tensors[name])
     elif op.name == "mul" and inputs:
         zero = np.min(inputs, axis=0)[1]
-    elif not (op.name in _KEEP_ZERO or (call and not call.bias) or (op.name == "add" and len(inputs) == 2)):
+    elif not _keeps_zero(op, len(inputs)):
         zero = never
     return np.stack([np.minimum(gate, zero), zero])
+
+
+def _keeps_zero(op: Op, operands: int) -> bool:
+    if call := layer_call(op):
+        return not call.bias
+    if op.name == "div":
+        return not isinstance(op.args["other"], Value)
+    return op.name in _KEEP_ZERO or (op.name in ("add", "sub") and operands == 2)

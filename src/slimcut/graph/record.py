@@ -1,16 +1,17 @@
 """Record a real forward pass, one dispatched operation at a time."""
 
 import copy
+import dis
 import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -20,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 from slimcut.errors import SlimcutError, first_line
 from slimcut.graph._dispatch import TorchDispatchMode, schema_of, storage_of
 from slimcut.graph.example import call, tensors_in
-from slimcut.graph.state import modes, stored_tensors
+from slimcut.graph.state import is_size, modes, stored_tensors
 from slimcut.graph.trace import STILL_STORED, ModuleCall, Op, Trace, Value
 
 Intercept = Callable[[Op, dict[str, Any], Callable[..., Any]], Any]
@@ -43,6 +44,7 @@ class _Recorder(TorchDispatchMode):
         self.calls: list[ModuleCall] = []
         self._open: list[ModuleCall] = []
         self._intercept = intercept
+        self._modules = dict(model.named_modules())
         self._names = {id(tensor): name for name, tensor in stored_tensors(model).items()}
         self._known: dict[int, tuple[torch.Tensor, Value]] = {}  # holding each tensor keeps its id() unique
         self._ids = count()
@@ -69,7 +71,14 @@ class _Recorder(TorchDispatchMode):
         inputs: list[Value] = []
         plain = {key: self._plain(argument, inputs) for key, argument in args.items()}
         module = self._open[-1].name if self._open else ""
-        return Op(name, plain, tuple(inputs), (), module, _source(), pointwise, data_dependent)
+        source, read = _source()
+        held = vars(self._modules[module])
+        attributes = {
+            key: tuple(held[key]) if isinstance(held[key], list) else held[key]
+            for key in read
+            if is_size(held.get(key))
+        }
+        return Op(name, plain, tuple(inputs), (), module, source, pointwise, data_dependent, attributes)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         schema, kwargs = schema_of(func), kwargs or {}
@@ -112,18 +121,33 @@ class _EscapeGuard(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def _source() -> str:
-    """The innermost line of the model's own code, or of torch.nn if the model has no code of its own."""
+def _source() -> tuple[str, frozenset[str]]:
+    """The innermost line of the model's own code, or of torch.nn if the model has no code of its own.
+
+    With it come the names of the attributes that the running expression reads.
+    """
     frame: FrameType | None = sys._getframe(1)
     fallback = ""
     while frame and frame.f_code is not call.__code__:
         file = frame.f_code.co_filename
         if not file.startswith((_TORCH, _GRAPH)):
-            return f"{file}:{frame.f_lineno}"
+            return f"{file}:{frame.f_lineno}", _attributes_read(frame.f_code, frame.f_lasti)
         if not fallback and frame.f_code.co_name == "forward":
             fallback = f"{file}:{frame.f_lineno}"
         frame = frame.f_back
-    return fallback
+    return fallback, frozenset()
+
+
+@cache
+def _attributes_read(code: CodeType, offset: int) -> frozenset[str]:
+    first, last, *_ = list(code.co_positions())[offset // 2]  # an instruction takes two bytes
+    return frozenset(
+        each.argval
+        for each in dis.get_instructions(code)
+        if each.opname == "LOAD_ATTR"
+        and each.positions
+        and (first or 0) <= (each.positions.lineno or -1) <= (last or 0)
+    )
 
 
 @contextmanager

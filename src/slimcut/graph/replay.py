@@ -94,7 +94,7 @@ def _in_order(old: Op, new: Op, layouts: Mapping[int, Layout], keep: Mask) -> bo
     if source and source.axis == dim:
         alive = keep[source.ids]
     elif result and result.axis == dim:  # a slice of a stored vector
-        return slice_of(old).start == slice_of(new).start
+        return bool(slice_of(old).start == slice_of(new).start)
     else:
         alive = np.ones(len(positions), bool)
     return np.array_equal(positions[alive][slice_of(new)], positions[slice_of(old)][alive[slice_of(old)]])

@@ -16,6 +16,11 @@ def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
 
 
+def is_size(value: object) -> bool:
+    """Whether an attribute is a whole number, or a list or tuple of them."""
+    return all(type(each) is int for each in (value if isinstance(value, list | tuple) else [value]))
+
+
 def batch_norms(model: nn.Module) -> list[BatchNorm]:
     return [module for module in model.modules() if isinstance(module, BatchNorm)]
 

@@ -1,7 +1,7 @@
 """A recorded forward pass as plain data."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Site = tuple[str, str]
@@ -34,6 +34,7 @@ class Op:
     source: str
     pointwise: bool = False
     data_dependent: bool = False  # from here on, shapes and control flow may depend on tensor values
+    attributes: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)  # whole numbers that its call read
 
     @property
     def site(self) -> Site:

@@ -21,7 +21,8 @@ from slimcut.graph.trace import Op, Trace
 from slimcut.pruning.cut import cut
 from slimcut.pruning.plan import Plan
 
-_TOLERANCE = 2e-3  # relative; allows for TF32, and one wrong channel among 100,000 is above it
+_TOLERANCE = 1e-4  # relative
+_TF32_TOLERANCE = 2e-3  # GPUs may convolve float32 with 10 bits of mantissa
 _MISMATCH = "gives other values after the cut"
 
 
@@ -76,18 +77,19 @@ def _index_of(trace: Trace, call_number: int) -> int:
 def _random_like(tensor: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
     if not tensor.is_floating_point():
         return tensor
-    values = torch.rand(tensor.shape, generator=generator)
     if tensor.squeeze().ndim > 1:
-        values = (values - 0.5) / math.sqrt(tensor[0].numel())
-    else:  # scales and variances must be positive
-        values += 0.5
-    return torch.empty_like(tensor).copy_(values)
+        bound = 1 / math.sqrt(tensor[0].numel())
+        values = torch.empty(tensor.shape).uniform_(-bound, bound, generator=generator)
+    else:  # positive, as variances must be, and no two alike
+        values = 0.5 + torch.randperm(tensor.numel(), generator=generator).view(tensor.shape) / tensor.numel()
+    return values.to(tensor) if tensor.is_contiguous() else torch.empty_like(tensor).copy_(values)
 
 
 def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
     if actual.shape != expected.shape:
         return False
-    tolerance = max(_TOLERANCE, 2 * torch.finfo(actual.dtype).eps) if actual.is_floating_point() else 0
+    least = _TOLERANCE if actual.is_cpu else _TF32_TOLERANCE
+    tolerance = max(least, 2 * torch.finfo(actual.dtype).eps) if actual.is_floating_point() else 0
     actual, expected = (each.float().nan_to_num(0, 0, 0) for each in (actual, expected))
     return bool((actual - expected).norm() <= tolerance * expected.norm())
 

@@ -7,12 +7,14 @@ from torch import nn
 
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv, Norm
-from slimcut.graph.state import copy_with, stored_tensors
+from slimcut.graph.state import copy_with, is_size, stored_tensors
+from slimcut.graph.trace import owner
 from slimcut.pruning.plan import AxisCut, Plan, remember_plan
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
+@torch.inference_mode(False)
 def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
     """The copy keeps the class, dtype, device, memory format, `requires_grad` and weight sharing of the original.
 
@@ -20,17 +22,14 @@ def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
     """
     tensors = stored_tensors(model)
     modules = dict(model.named_modules())
-    for name in (*plan.tensors.keys() - tensors.keys(), *{*plan.features, *plan.biases} - modules.keys()):
+    for name in (*plan.tensors.keys() - tensors.keys(), *{*map(owner, plan.sizes), *plan.biases} - modules.keys()):
         raise SlimcutError(f"The plan cuts {name}, which this model does not have. Is it the same architecture?")
-    with torch.inference_mode(False):
-        smaller = copy_with(
-            model, {name: _slice(name, tensors[name], cuts) for name, cuts in plan.tensors.items()}, share
-        )
-    for (name, new), old in zip(smaller.named_modules(), modules.values(), strict=True):
+    smaller = copy_with(model, {name: _slice(name, tensors[name], cuts) for name, cuts in plan.tensors.items()}, share)
+    for new, old in zip(smaller.modules(), modules.values(), strict=True):
         _update_widths(new, old)
-        if name in plan.features and isinstance(new, Norm):
-            new.num_features = plan.features[name]
-    add_biases(smaller, plan.biases)
+    for name, widths in plan.sizes.items():
+        _set_size(smaller.get_submodule(owner(name)), name, widths)
+    _add_biases(smaller, plan.biases)
     remember_plan(smaller, plan)
     return smaller
 
@@ -70,7 +69,17 @@ def _update_widths(new: nn.Module, old: nn.Module) -> None:
         new.num_features = new.num_features if vector is None else len(vector)
 
 
-def add_biases(model: nn.Module, layers: Iterable[str]) -> None:
+def _set_size(module: nn.Module, name: str, widths: tuple[int, ...]) -> None:
+    attribute = name.rpartition(".")[2]
+    old = vars(module).get(attribute)
+    if not is_size(old) or len(widths) != (len(old) if isinstance(old, list | tuple) else 1):
+        raise SlimcutError(
+            f"The plan sets the size {name}, which this model does not have. Is it the same architecture?"
+        )
+    setattr(module, attribute, type(old)(widths) if isinstance(old, list | tuple) else widths[0])
+
+
+def _add_biases(model: nn.Module, layers: Iterable[str]) -> None:
     """Give each of these layers a bias of zeros."""
     for name in layers:
         layer = model.get_submodule(name)

@@ -9,7 +9,6 @@ from torch import nn
 
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.flow import Mask
-from slimcut.graph.trace import owner
 
 _ATTRIBUTE = "_slimcut_plan"
 
@@ -33,7 +32,7 @@ class AxisCut:
 @dataclass(frozen=True, repr=False)
 class Plan:
     tensors: Mapping[str, tuple[AxisCut, ...]] = field(default_factory=dict)
-    features: Mapping[str, int] = field(default_factory=dict)  # new widths of BatchNorms that store no tensor
+    sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # new values of attributes that hold widths
     biases: tuple[str, ...] = ()  # layers given a bias, to hold the constant output of removed channels
 
     def axis(self, name: str, axis: int) -> AxisCut | None:
@@ -49,7 +48,7 @@ class Plan:
                 keep = tuple(old.keep[index] for index in cut.keep) if old else cut.keep
                 axes[cut.axis] = AxisCut(cut.axis, (old or cut).size, keep, (old or cut).groups)
             tensors[name] = tuple(axes[axis] for axis in sorted(axes))
-        return Plan(tensors, {**self.features, **later.features}, self.biases + later.biases)
+        return Plan(tensors, {**self.sizes, **later.sizes}, self.biases + later.biases)
 
     def to_json(self) -> dict[str, Any]:
         """Tensors that are cut alike share one bit mask, since the plan counts against a size budget."""
@@ -63,7 +62,7 @@ class Plan:
         return {
             "masks": [list(mask) for mask in masks],
             "tensors": tensors,
-            "features": dict(self.features),
+            "sizes": {name: list(widths) for name, widths in self.sizes.items()},
             "biases": list(self.biases),
         }
 
@@ -80,8 +79,8 @@ class Plan:
             name: tuple(AxisCut(int(axis), masks[mask][0], masks[mask][1], int(groups)) for axis, mask, groups in cuts)
             for name, cuts in data["tensors"].items()
         }
-        features = {name: int(width) for name, width in data["features"].items()}
-        return cls(tensors, features, tuple(map(str, data["biases"])))
+        sizes = {name: tuple(map(int, widths)) for name, widths in data["sizes"].items()}
+        return cls(tensors, sizes, tuple(map(str, data["biases"])))
 
     def __repr__(self) -> str:
         return f"Plan(cuts {len(self.tensors)} tensors)"
@@ -94,9 +93,12 @@ def plan_for(graph: ChannelGraph, keep: Mask) -> Plan:
         if not (alive := keep[ids]).all():
             cut = AxisCut(axis, len(ids), tuple(np.flatnonzero(alive).tolist()), groups)
             tensors[name] = tuple(sorted((*tensors.get(name, ()), cut), key=lambda each: each.axis))
-    sized = {owner(name) for name in tensors}
-    widths = {name: int(keep[ids].sum()) for name, ids in graph.norms.items() if not keep[ids].all()}
-    return Plan(tensors, {name: width for name, width in widths.items() if name not in sized})
+    sizes = {
+        name: tuple(int(keep[ids].sum()) for ids in counted)
+        for name, counted in graph.sizes.items()
+        if not all(keep[ids].all() for ids in counted)
+    }
+    return Plan(tensors, sizes)
 
 
 def plan_of(model: nn.Module) -> Plan:

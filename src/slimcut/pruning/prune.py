@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from slimcut.errors import NothingCutError, SlimcutError, UnreachableBudgetError
@@ -39,6 +40,7 @@ class PruneResult:
     warnings: tuple[str, ...]
 
 
+@torch.inference_mode(False)
 def prune(
     model: nn.Module,
     example: Any,
@@ -117,7 +119,7 @@ def _rank(model: nn.Module, graph: ChannelGraph, request: Request) -> tuple[Scor
             "A threshold compares BatchNorm scales (gamma), but the model has no BatchNorm with a scale. If it was "
             "fused, prune the unfused model; or use a ratio or a budget, which fall back on weight norms."
         )
-    gates = channel_gates(graph, tensors)
+    gates = channel_gates(graph, tensors, exact=request.threshold is not None)
     scores = channel_scores(graph, tensors, gates)
     spared = protected(graph, request.protect)
     return np.where(spared, np.inf, gates), np.where(spared, np.inf, scores)

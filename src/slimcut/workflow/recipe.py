@@ -142,7 +142,7 @@ def _checked(settings: Settings, origin: str, table: str = "") -> dict[str, Any]
         value = tuple(value) if isinstance(value, list) else str(value) if name == "time" else value
         if not _fits(value, _KEYS[table][key]):
             raise SlimcutError(f"{name} in {origin} cannot be {settings[key]!r}. See docs/recipes.md for its values.")
-        checked[key] = _checked(value, origin, key) if not table and key in _KEYS else value
+        checked[key] = _checked(settings[key], origin, key) if not table and key in _KEYS else value
     return checked
 
 

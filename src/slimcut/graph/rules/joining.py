@@ -52,7 +52,7 @@ def split(flow: Flow, op: Op) -> None:
         bounds = [0, *accumulate(output.shape[axis] for output in op.outputs)]
         if flow.doubted(op):
             flow.pin(op, ids[: bounds[-2]], _FIXED)
-        else:
+        elif not (flow.resized(op) and op.args.get("split_sizes") in op.attributes.values()):
             _keep_proportions(flow, ids, bounds)
         for output, (start, end) in zip(op.outputs, pairwise(bounds), strict=True):
             flow.assign(op, output, axis, ids[start:end])
@@ -70,12 +70,12 @@ def slicing(flow: Flow, op: Op) -> None:
         start, end, step = taken.indices(len(ids))
         if step > 1 and len(ids) % step == 0:
             flow.tie(ids.reshape(-1, step), ids[::step, None])
-        if step == 1 and not flow.doubted(op):
-            _keep_proportions(flow, ids, [start, end])
-        else:
+        if step > 1 or flow.doubted(op):
             for given, bound in ((taken.start, start), (taken.stop, end)):
                 if step <= bound < len(ids):
                     flow.pin(op, ids[bound:] if given < 0 else ids[:bound], _FIXED)
+        elif not (flow.resized(op) and {start, end} <= {0, len(ids), *op.attributes.values()}):
+            _keep_proportions(flow, ids, [start, end])
         flow.assign(op, op.outputs[0], axis, ids[taken])
 
 

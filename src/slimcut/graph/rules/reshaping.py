@@ -31,7 +31,8 @@ def view(flow: Flow, op: Op) -> None:
     block = np.tile(np.repeat(layout.ids, inner // strides[axes[-1] + 1]), strides[axes[0]] // span).reshape(sizes)
     varying = [index for index in range(len(sizes)) if np.diff(block, axis=index).any()] or [0]
     # view(n, 2, -1) shrinks the last axis and view(n, -1, 2) the first; only a replay can tell them apart.
-    chosen = varying[0] if len(varying) > 1 and flow.doubted(op) else varying[-1]
+    varying.sort(key=sizes.__getitem__)  # the longest is the likeliest
+    chosen = varying[-2] if len(varying) > 1 and flow.doubted(op) else varying[-1]
     flow.assign(op, result, axes[chosen], _tie_rows(flow, np.moveaxis(block, chosen, 0)))
 
 

@@ -1,0 +1,41 @@
+import json
+
+import pytest
+import torch
+from PIL import Image
+from typer.testing import CliRunner
+
+from slimcut.cli.app import app
+from slimcut.data.sources import DEMO_DATA, open_data
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    """Three Fashion-MNIST classes as 16 px class folders: 100 training and 40 test images of each."""
+    root = tmp_path_factory.mktemp("folders")
+    sample = open_data(DEMO_DATA)
+    for split, images, count in (("train", sample.train, 100), ("test", sample.test, 40)):
+        for name in ("Bag", "Sneaker", "Trouser"):
+            (root / split / name).mkdir(parents=True)
+            for index in (images.labels == sample.classes.index(name)).nonzero()[:count, 0].tolist():
+                Image.fromarray(images.pictures[index]).resize((16, 16)).save(root / split / name / f"{index}.png")
+    return root
+
+
+@pytest.fixture(scope="session")
+def cli():
+    """Run a command, require its exit status, and return its result, with `.json` parsed if asked for."""
+
+    def invoke(*arguments, status=0):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        assert result.exit_code == status, result.output
+        if "--json" in arguments and result.stdout:
+            result.json = json.loads(result.stdout)
+        return result
+
+    return invoke
