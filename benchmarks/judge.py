@@ -17,7 +17,7 @@ from slimcut.models.heads import find_heads
 from tests.oracles import assert_cut_is_right, assert_same_outputs, enliven, outputs, silence_every_fourth
 
 SIZES = (64, 224, 256, 299, 384, 448)  # the first that the network runs at, in both modes
-RIVAL_SECONDS = 120
+RIVAL_SECONDS = 60
 
 
 @dataclass

@@ -7,13 +7,11 @@ python -m benchmarks.zoo NAME...    any MODEL
 
 import statistics
 import sys
-from collections.abc import Iterator
+from pathlib import Path
 
-import timm
 import torch
 
 from benchmarks.judge import judge
-from slimcut.graph.state import gammas
 
 TORCHVISION = """vgg11_bn resnet18 resnet50 resnext50_32x4d densenet121 mobilenet_v2 mobilenet_v3_small efficientnet_b0
 regnet_y_400mf shufflenet_v2_x1_0 googlenet inception_v3 mnasnet0_5 lraspp_mobilenet_v3_large
@@ -22,23 +20,11 @@ TIMM = """ghostnet_100 res2net50_26w_4s resnest14d repvgg_a0 dla34 hrnet_w18_sma
 dpn68 skresnet18 ecaresnet26t mobileone_s0 mobilenetv4_conv_small xception41 ese_vovnet19b_dw selecsls42b
 tf_efficientnet_lite0 mobilevit_xxs fasternet_t0"""
 LISTED = [*(f"torchvision:{name}" for name in TORCHVISION.split()), *(f"timm:{name}" for name in TIMM.split())]
-
-
-def families() -> Iterator[str]:
-    """A family is one of timm's source modules. Its toy `test_` models are left out."""
-    for family in timm.list_modules():
-        sizes = {}
-        for name in timm.list_models(module=family, exclude_filters="test_*"):
-            with torch.device("meta"):
-                model = timm.create_model(name)
-            if gammas(model):
-                sizes[name] = sum(each.numel() for each in model.parameters())
-        if sizes:
-            yield f"timm:{min(sizes, key=sizes.get)}"
+FAMILIES = Path(__file__).with_name("timm_families.txt").read_text().split()
 
 
 def main(arguments: list[str]) -> None:
-    names = LISTED if arguments == ["listed"] else families() if arguments == ["families"] else arguments
+    names = LISTED if arguments == ["listed"] else FAMILIES if arguments == ["families"] else arguments
     print("| Model | Pixels | Prunable | Left | Seconds | slimcut | Torch-Pruning |\n|---|--:|--:|--:|--:|---|---|")
     verdicts = []
     for name in names:

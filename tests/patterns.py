@@ -126,6 +126,11 @@ def uneven_split(m, x):
     return torch.cat([m.a(first), m.b(rest)], 1)
 
 
+def unpool(m, x):
+    pooled, indices = F.max_pool2d(x, 2, return_indices=True)
+    return F.max_unpool2d(m.a(pooled), indices, 2)
+
+
 def swap(parts):
     return torch.cat(parts[::-1], 1)
 
@@ -155,6 +160,8 @@ PATTERNS = {
     "c2f": Pattern(lambda: chain(C2f(16, 16), width=16)),
     "chunk": Pattern(body(lambda m, x: swap(x.chunk(2, 1)))),
     "gated halves": Pattern(body(lambda m, x: x.chunk(2, 1)[0] * x.chunk(2, 1)[1].sigmoid(), 8), 8),
+    "glu": Pattern(lambda: chain(nn.GLU(1), width=8), 8),
+    "unpooling": Pattern(body(unpool, a=lambda: block(16, 16))),
     "uneven split": Pattern(body(uneven_split, a=lambda: block(4, 8), b=lambda: block(12, 8))),
     "stored split": Pattern(body(lambda m, x: swap(x.split([4, 12], 1))), 0, "split_with_sizes"),
     "stored first part": Pattern(body(lambda m, x: swap(x.split([4, x.shape[1] - 4], 1))), 12, "split_with_sizes"),
@@ -222,6 +229,8 @@ PATTERNS = {
     "no rule": Pattern(body(lambda m, x: torch.fft.fft(x, dim=1).real), 0, "fft"),
     "mean over channels": Pattern(body(lambda m, x: x - x.mean(1, keepdim=True)), 0, "mean"),
     "scaled by its width": Pattern(body(lambda m, x: x / x.shape[1]), 0, "div"),
+    "scaled by an earlier width": Pattern(body(lambda m, x: m.a(x) / x.shape[1], 8, a=lambda: block(16, 8)), 0, "div"),
+    "assertion on the width": Pattern(body(lambda m, x: torch._assert(x.shape[1] == 16, "16") or x), 0, "convolution"),
     "branch on the width": Pattern(body(lambda m, x: x.tanh() if x.shape[1] == 16 else x.sin()), 0, "tanh"),
     "group norm": Pattern(lambda: chain(nn.GroupNorm(2, 16), width=16), 0, "native_group_norm"),
     "instance norm": Pattern(lambda: chain(nn.InstanceNorm2d(16, affine=True), nn.BatchNorm2d(16), width=16)),

@@ -1,7 +1,7 @@
 """When a cut fails its replay or its check, decide how little must be given up for the next attempt."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.flow import PIN_INPUTS, PIN_MODULE, RESIZE, SECOND_READING, Mask
@@ -35,7 +35,7 @@ def reach(trace: Trace, index: int, level: int) -> Iterator[Value]:
         return
     around = [call for call in trace.calls if call.start <= index < call.stop]  # innermost first
     for call in around[: level - PIN_INPUTS][-1:]:
-        yield from trace.values_in(call)
+        yield from trace.values_in(replace(call, stop=index + 1))  # a size can only come from what ran before
 
 
 def loses_channels(graph: ChannelGraph, trace: int, value: Value, keep: Mask) -> bool:

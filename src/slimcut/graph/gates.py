@@ -117,4 +117,6 @@ def _keeps_zero(op: Op, operands: int) -> bool:
         return not call.bias
     if op.name == "div":
         return not isinstance(op.args["other"], Value)
-    return op.name in _KEEP_ZERO or (op.name in ("add", "sub") and operands == 2)
+    if op.name in ("add", "sub"):
+        return operands == 2 or op.args["other"] == 0  # Python's sum() starts from 0
+    return op.name in _KEEP_ZERO

@@ -32,7 +32,11 @@ def first_divergence(graph: ChannelGraph, number: int, replayed: Trace, keep: Ma
     trace, layouts = graph.traces[number], graph.layouts[number]
     for index, op in enumerate(trace.ops):
         new = replayed.ops[index] if index < len(replayed.ops) else None
-        why = _difference(op, new, layouts, keep)
+        why = (
+            _difference(op, new, layouts, keep)
+            if new
+            else f"is not reached at another width ({replayed.error or 'the pass ends'})"
+        )
         if why:
             # Post-processing such as NMS runs differently on any new weights. That is harmless past the last cut.
             settled = any(earlier.data_dependent for earlier in trace.ops[: index + 1]) and not any(
@@ -45,8 +49,8 @@ def first_divergence(graph: ChannelGraph, number: int, replayed: Trace, keep: Ma
     return None
 
 
-def _difference(old: Op, new: Op | None, layouts: Mapping[int, Layout], keep: Mask) -> str | None:
-    if new is None or (old.outputs and not new.outputs):
+def _difference(old: Op, new: Op, layouts: Mapping[int, Layout], keep: Mask) -> str | None:
+    if old.outputs and not new.outputs:
         return "fails at another width"
     if old.name != new.name:
         return "is replaced by other code at another width"

@@ -17,7 +17,7 @@ from slimcut.pruning.cut import cut
 from slimcut.pruning.plan import plan_of
 
 _CANDIDATES = 3
-_IRRELEVANT = {"training", "num_classes", "pretrained_cfg", "default_cfg"}
+_IRRELEVANT = {"training", "momentum", "num_classes", "pretrained_cfg", "default_cfg"}
 
 
 def identify(model: nn.Module) -> Card:

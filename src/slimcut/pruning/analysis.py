@@ -30,6 +30,8 @@ class Analysis:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
             inner = "_orig_mod" if hasattr(model, "_orig_mod") else "module"
             raise SlimcutError(f"The model is wrapped in {type(model).__name__}. Pass model.{inner} instead.")
+        if any(nn.parameter.is_lazy(each) or each.is_meta for each in model.parameters()):
+            raise SlimcutError("The model has lazy or meta parameters. Give them values first, as by running it once.")
         self.model, self.example = model, example
         self._unused = [unused] if isinstance(unused, str) else unused
         self._doubts: dict[Site, Doubt] = {}

@@ -58,7 +58,7 @@ class Plan:
             number = masks.setdefault((cut.size, np.packbits(cut.mask).tobytes().hex()), len(masks))
             return [cut.axis, number, cut.groups]
 
-        tensors = {name: [entry(cut) for cut in cuts] for name, cuts in self.tensors.items()}
+        tensors = {name: [entry(cut) for cut in cuts] for name, cuts in sorted(self.tensors.items())}
         return {
             "masks": [list(mask) for mask in masks],
             "tensors": tensors,

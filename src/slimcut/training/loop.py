@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Protocol
 
@@ -48,11 +49,10 @@ class Epoch:
 
 
 class _Stepper:
-    """A model in training: its optimiser, its penalty and its frozen layers."""
+    """A model in training: its optimiser and its frozen layers."""
 
     def __init__(self, model: nn.Module, schedule: Schedule, frozen: set[str], device: torch.device) -> None:
         self.model, self.schedule, self.device = model, schedule, device
-        self.penalty = Penalty(model, schedule)
         self._frozen_norms = [
             module
             for name, module in model.named_modules()
@@ -74,7 +74,9 @@ class _Stepper:
         for norm in self._frozen_norms:
             norm.training = False
 
-    def step(self, images: torch.Tensor, labels: torch.Tensor, done: float, total_steps: float) -> torch.Tensor:
+    def step(
+        self, images: torch.Tensor, labels: torch.Tensor, done: float, penalise: Callable[[], None]
+    ) -> torch.Tensor:
         """Returns the batch's loss and accuracy."""
         for group in self._optimiser.param_groups:
             group["lr"] = self.schedule.rate(done)
@@ -84,7 +86,7 @@ class _Stepper:
         extra = sum(F.cross_entropy(each, labels) for each in auxiliary if each.shape == logits.shape)
         self._optimiser.zero_grad()
         (loss + _AUXILIARY_WEIGHT * extra).backward()
-        self.penalty.apply(done, total_steps)
+        penalise()
         self._optimiser.step()
         return torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
 
@@ -98,11 +100,9 @@ def _training(model: nn.Module, data: TrainingData, schedule: Schedule, device: 
     thawed = [parameter for name, parameter in model.named_parameters() if name in frozen and parameter.requires_grad]
     for parameter in thawed:
         parameter.requires_grad_(False)
-    torch.set_flush_denormal(True)  # dead channels decay into denormals, which are slow on CPUs
     try:
         yield _Stepper(model.to(device), schedule, frozen, device)
     finally:
-        torch.set_flush_denormal(False)
         model.zero_grad()
         set_format(model.cpu().eval(), torch.contiguous_format)
         for parameter in thawed:
@@ -117,10 +117,12 @@ def train(
     device: torch.device,
     seconds: float | None = None,
     label: str = "train",
+    sparsity: float = 0.5,
 ) -> list[Epoch]:
     """Train in place, for `schedule.epochs`; or, given `seconds`, until then or `schedule.max_epochs`.
 
     The schedule follows whichever of the two is further along, so it always runs to its end.
+    `sparsity` is the share of gammas that an automatic penalty should bring to zero.
     """
     per_epoch = data.steps(schedule.batch_size)
     most_steps = per_epoch * (schedule.epochs if seconds is None else max(schedule.epochs, schedule.max_epochs))
@@ -132,12 +134,15 @@ def train(
         return format_duration((time.monotonic() - start) * (1 - done) / done)
 
     with _training(model, data, schedule, device) as stepper, progress_bar(label) as advance:
+        penalty = Penalty(model, schedule, sparsity)
         while done < 1:
             stepper.train_mode()
             totals, first = torch.zeros(2, device=device), steps
             for images, labels in data.shuffled(schedule.batch_size, schedule.flip, schedule.shift):
                 lr = schedule.rate(done)
-                totals += stepper.step(images, labels, done, steps / done if done else most_steps)
+                totals += stepper.step(
+                    images, labels, done, partial(penalty.apply, done, steps / done if done else most_steps)
+                )
                 steps += 1
                 done = min(1, max(steps / most_steps, (time.monotonic() - start) / seconds if seconds else 0))
                 advance(done)
@@ -156,9 +161,9 @@ def train(
                 val_accuracy=validate(model),
                 near_zero=share_near_zero(gamma_magnitudes(model)),
                 lr=lr,
-                l1=stepper.penalty.strength,
+                l1=penalty.strength,
                 seconds=time.monotonic() - start,
-                advice=stepper.penalty.advice(done),
+                advice=penalty.advice(done),
             )
             history.append(epoch)
             log.info(
@@ -178,6 +183,6 @@ def seconds_per_epoch(model: nn.Module, data: TrainingData, schedule: Schedule, 
         stepper.train_mode()
         for images, labels in islice(data.shuffled(schedule.batch_size, schedule.flip, schedule.shift), 4):
             start = time.monotonic()
-            stepper.step(images, labels, 0, 1).tolist()
+            stepper.step(images, labels, 0, lambda: None).tolist()
             times.append(time.monotonic() - start)
     return min(times) * data.steps(schedule.batch_size)

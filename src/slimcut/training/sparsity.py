@@ -22,7 +22,12 @@ def share_near_zero(magnitudes: torch.Tensor) -> float:
 
 
 class Penalty:
-    def __init__(self, model: nn.Module, schedule: Schedule) -> None:
+    """A fixed strength acts on every gamma throughout. "auto" is sized to the length of the stage, and once the
+    share `wanted` of gammas is near zero it holds only those down: more dead channels would be wasted width.
+    """
+
+    def __init__(self, model: nn.Module, schedule: Schedule, wanted: float) -> None:
+        self._wanted = min(max(wanted, 1.2 * TOO_WEAK), 0.9 * TOO_STRONG)
         self._model, self._schedule = model, schedule
         self._gammas = gammas(model)
         self._start = gamma_magnitudes(model)
@@ -33,16 +38,19 @@ class Penalty:
 
     def apply(self, done: float, total_steps: float) -> None:
         """Add the subgradient of strength * |gamma|. Call it between backward and the optimiser's step."""
-        if not self._schedule.penalised(done):
+        if not self._gammas or not self._schedule.penalised(done):
             return
+        enough = False
         if self._schedule.l1 == "auto":
+            enough = share_near_zero(torch.cat(self._gammas).detach().abs()) >= self._wanted
             # Under SGD each step moves gamma by rate * strength / (1 - momentum).
             self.strength = min(_AUTO_MOST, self._pull / max(total_steps * self._total_rate, 1e-12))
         else:
             self.strength = self._schedule.l1
         for gamma in self._gammas:
             if gamma.grad is not None:
-                gamma.grad.add_(gamma.detach().sign(), alpha=self.strength)
+                pull = gamma.detach().sign()
+                gamma.grad.add_(pull * (gamma.abs() < 2 * NEAR_ZERO) if enough else pull, alpha=self.strength)
 
     def advice(self, done: float) -> str | None:
         """What is wrong with the penalty and what to change, said once and as early as it can be known."""

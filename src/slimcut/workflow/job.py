@@ -123,7 +123,13 @@ class Job:
         log.warning(message)
 
     def fit(
-        self, model: nn.Module, schedule: Schedule, seconds: float | None, name: str, file: str | None = None
+        self,
+        model: nn.Module,
+        schedule: Schedule,
+        seconds: float | None,
+        name: str,
+        file: str | None = None,
+        sparsity: float = 0.5,
     ) -> dict[str, Any]:
         """Train in place, and save the model under stages/ if given a name for it."""
         history = train(
@@ -134,6 +140,7 @@ class Job:
             self.device,
             seconds,
             name,
+            sparsity,
         )
         self.warnings += [epoch.advice for epoch in history if epoch.advice]
         with_card(model, replace(card_of(model), trained=True))

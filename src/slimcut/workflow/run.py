@@ -1,5 +1,6 @@
 """The whole workflow: sparse training, cut, fine-tuning, and a before and after measured on the files."""
 
+import math
 import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -36,7 +37,7 @@ def run(job: Job) -> dict[str, Any]:
     before = None if deferred else _measure_before(job, job.model)
     if trains:
         seconds = clock.allot(recipe.time_share if recipe.finetune.epochs else 1, rounds, exports=1 + deferred)
-        job.fit(model, recipe.train, seconds, "sparse training", "sparse")
+        job.fit(model, recipe.train, seconds, "sparse training", "sparse", _share_to_cut(job, model, whole, budget))
     before = before or _measure_before(job, model)
     model, failure = run_rounds(job, model, budget, clock)
 
@@ -102,6 +103,15 @@ def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: fl
         f"{epoch:.1f} s an epoch before the cut."
     )
     return model, Clock(job, limit, epoch, planning, export), rounds
+
+
+def _share_to_cut(job: Job, model: nn.Module, whole: Cost, budget: Budget) -> float:
+    """About what share of channels will go. Costs fall roughly with the square of the width."""
+    settings = job.recipe.prune
+    if budget.limits:
+        return 1 - math.sqrt(whole.params / count_params(model) / budget.load(whole))
+    shares = settings.round_ratios[0] if settings.rounds else settings.request().shares()
+    return shares if isinstance(shares, float) else 0.5
 
 
 def _measure_before(job: Job, model: nn.Module) -> Accepted:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from slimcut.errors import SlimcutError
+from slimcut.errors import SlimcutError, first_line
 from slimcut.graph._dispatch import operator_name
 from slimcut.graph.flow import Flow
 from slimcut.graph.layers import BATCH_NORMS, WEIGHTED
@@ -35,6 +35,7 @@ _TABLE: list[tuple[Rule, str]] = [
     (weighted.batch_norm, " ".join(BATCH_NORMS)),
     (channelwise.elementwise, f"{COPIES} {LIKE} {_UNTAGGED}"),
     (channelwise.spatial, RESAMPLING),
+    (channelwise.unpool, "max_unpool2d max_unpool3d"),
     (channelwise.per_channel, "torchvision::roi_align"),
     (channelwise.along, "mean sum prod amax amin max min var std var_mean std_mean logsumexp linalg_vector_norm"),
     (channelwise.along, "_softmax _log_softmax cumsum flip roll sort topk"),
@@ -48,6 +49,7 @@ _TABLE: list[tuple[Rule, str]] = [
     (reshaping.channel_shuffle, "channel_shuffle"),
     (joining.cat, "cat stack"),
     (joining.split, SPLITS),
+    (joining.glu, "glu"),
     (joining.slicing, "slice"),
     (joining.select, "select unbind"),
     (joining.pad, "constant_pad_nd"),
@@ -81,4 +83,10 @@ def apply_rule(flow: Flow, op: Op) -> None:
     elif rule is None:
         flow.pin_inputs(op, "has no rule")
     else:
-        rule(flow, op)
+        try:
+            rule(flow, op)
+        except Exception as error:  # a use that the rule did not foresee: keep the channels rather than fail
+            for value in (*op.inputs, *op.outputs):
+                flow.pin(
+                    op, flow.identities(value), f"is used in a way that its rule cannot follow ({first_line(error)})"
+                )

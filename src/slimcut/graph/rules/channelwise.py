@@ -50,6 +50,13 @@ def spatial(flow: Flow, op: Op) -> None:
         flow.pin_inputs(op, _MIXES)
 
 
+def unpool(flow: Flow, op: Op) -> None:
+    """Each channel is placed by the same channel of the pooling's indices."""
+    values, indices = (flow.channels(op, value, 1) for value in op.inputs)
+    flow.tie(values, indices)
+    flow.assign(op, op.outputs[0], 1, values)
+
+
 def _dims(op: Op) -> set[int]:
     """The axes that an operation works along. None given means all."""
     rank = len(op.inputs[0].shape)

@@ -58,6 +58,14 @@ def split(flow: Flow, op: Op) -> None:
             flow.assign(op, output, axis, ids[start:end])
 
 
+def glu(flow: Flow, op: Op) -> None:
+    """The second half gates the first."""
+    if divided := _cut_axis(flow, op):
+        values, gates = divided[1].reshape(2, -1)
+        flow.tie(values, gates)
+        flow.assign(op, op.outputs[0], divided[0], values)
+
+
 def slice_of(op: Op) -> slice:
     return slice(op.args["start"], op.args["end"], op.args["step"])
 

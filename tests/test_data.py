@@ -1,0 +1,126 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+from PIL import Image
+
+from slimcut import SlimcutError
+from slimcut.card import Card
+from slimcut.data import batches
+from slimcut.data.batches import Batches
+from slimcut.data.images import decode
+from slimcut.data.sources import open_data
+
+CARD = Card(image_size=16, mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.5))
+
+
+@pytest.fixture
+def copied(folders, tmp_path):
+    return shutil.copytree(folders, tmp_path / "data")
+
+
+def joined(served):
+    return [torch.cat(part) for part in zip(*served, strict=True)]
+
+
+def test_held_out_images_are_stratified_and_apart_from_the_other_splits(folders):
+    dataset = open_data(str(folders))
+    training, validation = dataset.for_training()
+    assert validation.labels.bincount().tolist() == [10, 10, 10]
+    assert sorted([*training.pictures, *validation.pictures]) == sorted(dataset.train.pictures)
+    assert dataset.reported == ("test", dataset.test)
+
+
+def test_val_guides_decisions_only_when_test_is_there_to_report(copied):
+    (copied / "test").rename(copied / "Valid")
+    dataset = open_data(str(copied))
+    assert dataset.reported[1] is dataset.val
+    assert set(dataset.for_training()[1].pictures) < set(dataset.train.pictures)
+    shutil.copytree(copied / "Valid", copied / "test")
+    dataset = open_data(str(copied))
+    assert dataset.reported[1] is dataset.test
+    assert dataset.for_training()[1] is dataset.val
+
+
+def test_pixels_are_normalised_as_torchvision_does(folders):
+    transforms = torchvision.transforms
+    reference = torchvision.datasets.ImageFolder(
+        folders / "test", transforms.Compose([transforms.ToTensor(), transforms.Normalize(CARD.mean, CARD.std)])
+    )
+    images, labels = joined(Batches(open_data(str(folders)).test, CARD).in_order())
+    torch.testing.assert_close(images, torch.stack([image for image, _ in reference]))
+    assert labels.tolist() == reference.targets
+
+
+def test_streaming_serves_what_memory_does(folders, monkeypatch):
+    images = open_data(str(folders)).train
+    served = []
+    for limit in (batches.MEMORY_LIMIT, 0):
+        monkeypatch.setattr(batches, "MEMORY_LIMIT", limit)
+        source = Batches(images, CARD)
+        assert source.streams == (limit == 0)
+        torch.manual_seed(0)
+        served.append(joined(source.shuffled(64, flip=True, shift=0.125)) + joined(source.in_order()))
+    assert all(map(torch.equal, *served))
+
+
+def test_augmentation_shifts_and_flips_each_image_on_its_own():
+    dot = torch.zeros(400, 1, 9, 9, dtype=torch.uint8)
+    dot[:, :, 4, 2] = 1
+    places = {tuple(each) for each in batches._augment(dot, True, 1).nonzero()[:, 2:].tolist()}
+    assert places == {(row, column) for row in (3, 4, 5) for column in (1, 2, 3, 5, 6, 7)}
+
+
+def test_clutter_is_ignored_and_a_missing_class_shifts_no_label(copied):
+    shutil.rmtree(copied / "test" / "Bag")
+    for junk in ("train/.ipynb_checkpoints/a.png", "train/Bag/._1.png", "train/Bag/notes.txt", "train/.DS_Store"):
+        (copied / junk).parent.mkdir(exist_ok=True)
+        (copied / junk).write_text("junk")
+    dataset = open_data(str(copied))
+    assert dataset.classes == ("Bag", "Sneaker", "Trouser")
+    assert (len(dataset.train), dataset.test.labels.unique().tolist()) == (300, [1, 2])
+
+
+def test_a_class_only_in_the_test_split_is_named(copied):
+    (copied / "test" / "Bag").rename(copied / "test" / "bags")
+    with pytest.raises(SlimcutError, match="'bags'"):
+        open_data(str(copied))
+
+
+@pytest.mark.parametrize("limit", [0, 10**9])
+def test_an_unreadable_image_is_named_at_once(copied, monkeypatch, limit):
+    monkeypatch.setattr(batches, "MEMORY_LIMIT", limit)
+    (copied / "train" / "Bag" / "broken.JPG").write_text("not an image")
+    with pytest.raises(SlimcutError, match=r"broken\.JPG"):
+        Batches(open_data(str(copied)).train, CARD)
+
+
+def test_16_bit_and_rotated_files_decode_like_plain_ones(tmp_path):
+    pixels = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)
+    Image.fromarray(pixels.astype(np.uint16) * 257).save(tmp_path / "deep.png")
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(pixels)).save(tmp_path / "turned.png", exif=exif)
+    for name in ("deep.png", "turned.png"):
+        assert np.array_equal(decode(str(tmp_path / name), 8, 3), decode(pixels, 8, 3))
+
+
+@pytest.mark.parametrize("name", ["cifar10", "cifar100"])
+def test_cifar_comes_through_torchvision(name, monkeypatch, tmp_path):
+    """The download is replaced by small batch files in the published layout; torchvision's reader is the real one."""
+    import pickle
+
+    reader = getattr(torchvision.datasets, name.upper())
+    folder = tmp_path / "hub" / "datasets" / reader.base_folder
+    folder.mkdir(parents=True)
+    planes = np.repeat(np.array([[10, 20, 30]] * 2, np.uint8), 1024, axis=1)
+    for file, _ in (*reader.train_list, *reader.test_list):
+        (folder / file).write_bytes(pickle.dumps({"data": planes, "labels": [0, 1]}))
+    (folder / reader.meta["filename"]).write_bytes(pickle.dumps({reader.meta["key"]: ["ant", "bee"]}))
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path))
+    monkeypatch.setattr(torchvision.datasets.cifar, "check_integrity", lambda *_: True)
+    dataset = open_data(name)
+    assert (dataset.classes, dataset.test.labels.tolist()) == (("ant", "bee"), [0, 1])
+    assert decode(dataset.train.pictures[0], 32, 3)[5, 5].tolist() == [10, 20, 30]

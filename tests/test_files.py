@@ -1,0 +1,182 @@
+"""The saved-model format, weight files and ONNX export."""
+
+import json
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import onnxruntime
+import pytest
+import timm
+import torch
+import torchvision
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+import slimcut
+from slimcut.card import Card, card_of
+from slimcut.deploy.checkpoint import serialise
+from tests.oracles import assert_same_outputs, enliven
+from tests.patterns import PATTERNS, Net
+
+EXAMPLE = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
+VERSION_1 = Path(__file__).parent / "fixtures" / "format-1.safetensors"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    small = slimcut.prune(enliven(slimcut.create_model("vgg:8,M,16"), EXAMPLE), EXAMPLE, ratio=0.5).model
+    slimcut.save(small, tmp_path / "m.safetensors", classes=["猫", *"bcdefghij"])
+    return tmp_path / "m.safetensors"
+
+
+def test_several_rounds_reload_in_a_fresh_process_without_pickle(tmp_path):
+    model = enliven(slimcut.create_model("cifar-resnet20"), EXAMPLE)
+    for ratio in (0.3, 0.2, 0.2):
+        slimcut.save(slimcut.prune(model, EXAMPLE, ratio=ratio).model, tmp_path / "m.safetensors")
+        model = slimcut.load(tmp_path / "m.safetensors")
+    save_file({"images": EXAMPLE, "logits": model(EXAMPLE).detach()}, tmp_path / "expected")
+    script = """
+import pickle, torch, slimcut, safetensors.torch
+load = slimcut.load
+torch.load = pickle.load = pickle.loads = None
+expected = safetensors.torch.load_file("expected")
+torch.testing.assert_close(load("m.safetensors")(expected["images"]), expected["logits"])
+"""
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize(
+    "name", ["grouped conv", "depthwise multiplier", "sizes in a list attribute", "shared weights"]
+)
+def test_plans_compose_over_rounds(name, tmp_path):
+    example = PATTERNS[name].example()
+    model = enliven(PATTERNS[name].build(), example).to(memory_format=torch.channels_last)
+    for _ in range(2):
+        model = slimcut.prune(model, example, ratio=0.3, scope="layer").model
+    slimcut.save(model, tmp_path / "m.safetensors")
+    assert_same_outputs(slimcut.load(tmp_path / "m.safetensors", PATTERNS[name].build()), model, example)
+
+
+def test_a_version_1_file_still_opens():
+    model = slimcut.load(VERSION_1)
+    assert card_of(model).classes == ("cat", "dog", "eel")
+    assert [model.features[index].out_channels for index in (0, 4)] == [4, 6]
+    expected = json.loads(VERSION_1.with_suffix(".json").read_text())
+    torch.testing.assert_close(model(torch.linspace(-1, 1, 192).view(1, 3, 8, 8))[0], torch.tensor(expected))
+
+
+def test_the_file_carries_its_card_and_is_byte_stable(saved):
+    with safe_open(saved, "pt") as file:
+        header = json.loads(file.metadata()["slimcut"])
+    assert (header["format_version"], header["classes"][0], header["image_size"]) == (1, "猫", 32)
+    slimcut.save(slimcut.load(saved), again := saved.with_name("again.safetensors"))
+    assert again.read_bytes() == saved.read_bytes()
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: torchvision.models.resnet18(num_classes=7),
+        lambda: timm.create_model("mobilenetv3_small_050", num_classes=7),
+    ],
+)
+def test_library_models_reload_without_being_supplied(build, tmp_path):
+    small = slimcut.prune(enliven(build(), EXAMPLE), EXAMPLE, ratio=0.3).model
+    slimcut.save(small, tmp_path / "m.safetensors")
+    assert_same_outputs(slimcut.load(tmp_path / "m.safetensors"), small, EXAMPLE)
+
+
+def test_an_altered_library_model_is_not_mistaken_for_the_stock_one(tmp_path):
+    model = torchvision.models.resnet18()
+    model.conv1.stride = (1, 1)
+    slimcut.save(model, tmp_path / "m.safetensors")
+    with pytest.raises(slimcut.SlimcutError, match=r"model=MyNet\(\)"):
+        slimcut.load(tmp_path / "m.safetensors")
+
+
+def test_another_architecture_is_refused(saved):
+    for other in (slimcut.create_model("vgg:9,M,16"), nn.Linear(2, 2), slimcut.load(saved)):
+        with pytest.raises(slimcut.SlimcutError, match=r"(?i)plan|cut already"):
+            slimcut.load(saved, other)
+
+
+def test_a_damaged_file_gives_an_error_never_a_model(saved):
+    whole, rng = saved.read_bytes(), random.Random(0)
+    header_end = 8 + len(whole[8 : 8 + int.from_bytes(whole[:8], "little")].rstrip())
+    for trial in range(200):
+        at = rng.randrange(header_end if trial % 4 == 1 else len(whole))
+        saved.write_bytes(whole[:at] + bytes([whole[at] ^ 1]) + whole[at + 1 :] if trial % 2 else whole[:at])
+        with pytest.raises(slimcut.SlimcutError):
+            slimcut.load(saved)
+
+
+def test_a_newer_version_says_to_upgrade(saved):
+    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 2})})
+    with pytest.raises(slimcut.SlimcutError, match=r"version 2.*Upgrade"):
+        slimcut.load(newer)
+
+
+@pytest.mark.parametrize("architecture", ["{folder}/code.py:build", "timm:local-dir:{folder}", "vgg:99999,99999"])
+def test_a_file_cannot_name_code_or_a_huge_network(architecture, tmp_path):
+    (tmp_path / "code.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    card = Card(architecture.format(folder=tmp_path))
+    (tmp_path / "m.safetensors").write_bytes(serialise(nn.Linear(1, 1), card))
+    with pytest.raises(slimcut.SlimcutError, match=r"Unknown model|timm has no model|limit"):
+        slimcut.load(tmp_path / "m.safetensors")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_weights_load_from_a_nested_prefixed_checkpoint_with_its_own_head(tmp_path):
+    model = enliven(slimcut.create_model("cifar-resnet20"), EXAMPLE)
+    model.linear = nn.Linear(64, 100)
+    state = {f"module.{name}": each for name, each in model.state_dict().items() if "num_batches" not in name}
+    torch.save({"best_prec1": 91.0, "state_dict": state}, tmp_path / "w.th")
+    assert_same_outputs(slimcut.create_model("cifar-resnet20", weights=tmp_path / "w.th"), model, EXAMPLE)
+    with pytest.raises(slimcut.SlimcutError, match=r"layer1\.3\.conv1\.weight is not in the file"):
+        slimcut.create_model("cifar-resnet32", weights=tmp_path / "w.th")
+
+
+def test_a_pickled_model_is_refused_with_the_way_to_convert_it(tmp_path):
+    torch.save(slimcut.create_model("vgg:8"), tmp_path / "whole.pt")
+    with pytest.raises(slimcut.SlimcutError, match=r"model\.state_dict\(\)"):
+        slimcut.create_model("vgg:8", weights=tmp_path / "whole.pt")
+
+
+def test_onnx_is_one_file_for_any_batch_with_metadata_and_no_paths(saved, tmp_path):
+    model, file = slimcut.load(saved), tmp_path / "out" / "m.onnx"
+    slimcut.export_onnx(model, EXAMPLE[:1], file)
+    assert list(file.parent.iterdir()) == [file]
+    assert b".py" not in file.read_bytes()
+    onnx.checker.check_model(file, full_check=True)
+    session = onnxruntime.InferenceSession(file)
+    metadata = json.loads(session.get_modelmeta().custom_metadata_map["slimcut"])
+    assert metadata == {
+        "classes": ["猫", *"bcdefghij"],
+        "image_size": 32,
+        "mean": [0.485, 0.456, 0.406],
+        "std": [0.229, 0.224, 0.225],
+    }
+    images = torch.randn(7, 3, 32, 32)
+    torch.testing.assert_close(torch.from_numpy(session.run(None, {"input": images.numpy()})[0]), model(images))
+
+
+def test_onnx_takes_several_inputs_and_outputs(tmp_path):
+    pattern = PATTERNS["two inputs, dict output"]
+    slimcut.export_onnx(pattern.build(), pattern.example(), tmp_path / "m.onnx")
+    session = onnxruntime.InferenceSession(tmp_path / "m.onnx")
+    assert (len(session.get_inputs()), len(session.get_outputs())) == (2, 2)
+
+
+def test_an_export_that_differs_from_the_model_is_not_written(tmp_path):
+    model = Net(lambda m, x: -x if torch.compiler.is_exporting() else x, 16)
+    with pytest.raises(slimcut.ExportError, match="other outputs"):
+        slimcut.export_onnx(model, EXAMPLE, tmp_path / "m.onnx")
+    assert not list(tmp_path.iterdir())
+
+
+def test_vgg11_slim_has_its_published_size():
+    assert slimcut.measure(slimcut.create_model("vgg11-slim"), EXAMPLE).params == 9_228_362

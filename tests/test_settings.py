@@ -1,0 +1,80 @@
+"""Typed amounts and recipes."""
+
+import pytest
+
+from slimcut import SlimcutError
+from slimcut.units import format_size, parse_count, parse_duration, parse_share, parse_size
+from slimcut.workflow.recipe import load_recipe
+
+
+def test_amounts():
+    sizes = ["3MB", "3 mb", "3MiB", "0.5kB", "50%", 3_000_000, "3,000,000", "2.01MB"]
+    expected = [3_000_000, 3_000_000, 3 * 2**20, 500, 400, 3_000_000, 3_000_000, 2_010_000]
+    assert [parse_size(each, "size", 800) for each in sizes] == expected
+    assert [parse_count(each, "count", 1000) for each in ("750k", "1.5M", "47 %", 1e6)] == [
+        750_000,
+        1_500_000,
+        470,
+        10**6,
+    ]
+    assert [parse_duration(each, "time") for each in ("0", "90s", "60m", "1h 30m", "2min")] == [0, 90, 3600, 5400, 120]
+    assert [parse_share(each, "ratio") for each in (0.7, "70%", ".7")] == [0.7] * 3
+
+
+@pytest.mark.parametrize("text", ["3", "-3MB", "0MB", "3M", "1,5MB", "1,500MB", "big", "", "nan", "1e999"])
+def test_an_unclear_size_shows_the_right_spelling(text):
+    with pytest.raises(SlimcutError, match="3MB"):
+        parse_size(text, "size", 100)
+
+
+def test_a_time_needs_its_unit():
+    with pytest.raises(SlimcutError, match="60m"):
+        parse_duration("60", "time")
+
+
+def test_a_size_rounded_up_can_be_typed_back():
+    for size in (999, 1001, 2_999_001, 123_456_789):
+        assert size <= parse_size(format_size(size, round_up=True), "size", 0) <= 1.01 * size
+
+
+def test_the_classic_recipe():
+    recipe = load_recipe("vgg-cifar10", {}, trained=True)
+    train, tune = recipe.train, recipe.finetune
+    assert (train.batch_size, train.lr, train.momentum, train.weight_decay) == (128, 0.1, 0.9, 5e-4)
+    assert (train.epochs, train.milestones, train.l1, train.l1_after) == (120, (40, 60, 80), 1e-4, 5)
+    assert (recipe.prune.selector, recipe.prune.scope, recipe.prune.protect_first) == ({"ratio": 0.7}, "global", 1)
+    assert (tune.epochs, tune.lr, tune.freeze, tune.l1) == (35, 0.005, 2, 0)
+
+
+def test_flags_override_a_recipe_and_fewer_epochs_keep_its_shape():
+    recipe = load_recipe("vgg-cifar10", {"train": {"epochs": 12, "lr": None}, "prune": {"max_size": "3MB"}})
+    assert (recipe.train.lr, recipe.train.milestones, recipe.train.l1_after) == (0.1, (4, 6, 8), 0.5)
+    assert recipe.prune.selector == {"max_size": "3MB"}
+
+
+def test_a_file_saved_on_windows_changes_only_its_keys(tmp_path):
+    (tmp_path / "r.toml").write_bytes(b'\xef\xbb\xbf[train]\r\nl1 = 1e-3\r\n[prune.ratio]\r\n"a.b" = 0.5\r\n')
+    recipe = load_recipe(str(tmp_path / "r.toml"), {})
+    assert (recipe.train.l1, recipe.prune.ratio) == (1e-3, {"a.b": 0.5})
+    assert recipe.finetune == load_recipe(None, {}).finetune
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[train]\nepochz = 3", r"Did you mean train\.epochs"),
+        ("[fine_tune]\nepochs = 3", "Did you mean finetune"),
+        ("[finetune]\nl1 = 1e-4", r"Unknown key finetune\.l1"),
+        ("[train]\nepochs = 'ten'", "cannot be 'ten'"),
+        ("[train]\nepochs = true", "cannot be True"),
+        ("[train]\ndecay = 'linear'", "cannot be 'linear'"),
+        ("[train]\nlr = -1", "lr must be"),
+        ("[prune]\nmin_accuracy = 0.9", "--rounds"),
+        ("time = 60", "60m"),
+        ("[train", "not valid TOML"),
+    ],
+)
+def test_a_faulty_recipe_is_explained(text, message, tmp_path):
+    (tmp_path / "r.toml").write_text(text)
+    with pytest.raises(SlimcutError, match=message):
+        load_recipe(str(tmp_path / "r.toml"), {})

@@ -1,0 +1,98 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from torch import nn
+
+import slimcut
+from slimcut.card import Card
+from slimcut.data.batches import Batches
+from slimcut.data.sources import open_data
+from slimcut.training.loop import train
+from slimcut.workflow.recipe import load_recipe
+from tests.patterns import Flatten
+
+CPU = torch.device("cpu")
+CLASSIC = load_recipe("vgg-cifar10", {})
+PLAIN = replace(CLASSIC.train, epochs=1, max_epochs=1, milestones=(), l1=0.0, l1_after=0, flip=False, shift=0)
+
+
+@pytest.fixture(scope="module")
+def data(folders):
+    return Batches(open_data(str(folders)).train, Card(image_size=16, mean=(0.3,) * 3, std=(0.3,) * 3))
+
+
+def trained(model, data, schedule=PLAIN, seconds=None, **changes):
+    model = copy.deepcopy(model)
+    torch.manual_seed(0)
+    return model, train(model, data, lambda _: 0.0, replace(schedule, **changes), CPU, seconds)
+
+
+def test_the_penalty_pulls_every_gamma_whatever_its_name_and_nothing_else(data):
+    layers = [nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.BatchNorm1d(4)]
+    model = nn.Sequential(*layers, nn.Linear(4, 3))
+    model[1].weight.data[0] = -1
+    without, with_it = (trained(model, data, batch_size=300, l1=l1)[0].state_dict() for l1 in (0.0, 0.5))
+    for name, start in model.state_dict().items():
+        pull = 0.1 * 0.5 * start.sign() if name in ("1.weight", "4.weight") else 0
+        torch.testing.assert_close(with_it[name], without[name] - pull)
+
+
+def test_batch_norm_has_no_weight_decay(data):
+    model = slimcut.create_model("vgg:4")
+    without, with_it = (trained(model, data, batch_size=300, weight_decay=decay)[0] for decay in (0.0, 0.5))
+    assert torch.equal(with_it.features[1].weight, without.features[1].weight)
+    assert not torch.equal(with_it.features[0].weight, without.features[0].weight)
+
+
+def test_the_classic_schedule():
+    schedule = CLASSIC.train
+    rates = [schedule.rate(epoch / 120) for epoch in (0, 39.9, 40, 60, 80, 119)]
+    assert rates == pytest.approx([0.1, 0.1, 0.01, 0.001, 1e-4, 1e-4])
+    assert [schedule.penalised(epoch / 120) for epoch in (4.9, 5)] == [False, True]
+    assert [CLASSIC.finetune.rate(done) for done in (0, 0.5, 1)] == pytest.approx([0.005, 0.0025, 0])
+
+
+def test_the_penalty_waits_for_the_warm_up(data):
+    history = trained(slimcut.create_model("vgg:4"), data, epochs=3, l1=1e-3, l1_after=2)[1]
+    assert [epoch.l1 for epoch in history] == [0, 0, 1e-3]
+
+
+@pytest.mark.parametrize(("l1", "verdict"), [(1e-6, "too weak"), (0.1, "too strong"), ("auto", None)])
+def test_the_health_check_speaks_early_and_once(data, l1, verdict):
+    schedule = replace(load_recipe(None, {}).train, epochs=12, l1_after=0.5, batch_size=8, l1=l1)
+    history = trained(slimcut.create_model("vgg:16,M,32"), data, schedule)[1]
+    advice = [(epoch.epoch, epoch.advice) for epoch in history if epoch.advice]
+    if verdict:
+        [(when, text)] = advice
+        assert when <= 6
+        assert verdict in text
+        assert "--l1" in text
+    else:
+        assert not advice
+        assert 0.1 <= history[-1].near_zero <= 0.6
+
+
+def test_frozen_blocks_keep_their_weights_and_statistics(data):
+    model = slimcut.create_model("vgg:4,M,4,4")
+    tuned = trained(model, data, freeze=2)[0]
+    changed = {name for name, each in tuned.state_dict().items() if not torch.equal(each, model.state_dict()[name])}
+    assert {name.rpartition(".")[0] for name in changed} == {"features.7", "features.8", "classifier"}
+    assert all(each.requires_grad for each in tuned.parameters())
+
+
+def test_the_schedule_runs_to_its_end_when_time_is_the_limit(data):
+    history = trained(slimcut.create_model("vgg:4"), data, seconds=1, decay="cosine", max_epochs=10**6, batch_size=8)[1]
+    assert history[-1].epoch < 10**6
+    assert history[-1].lr < history[0].lr
+
+
+def test_a_model_that_views_its_feature_maps_trains(data):
+    history = trained(Flatten(lambda x: x.view(len(x), -1)), data, epochs=3, batch_size=16, lr=0.02)[1]
+    assert history[-1].train_accuracy > 0.8
+
+
+def test_divergence_stops_with_its_cause(data):
+    with pytest.raises(slimcut.SlimcutError, match="learning rate"):
+        trained(slimcut.create_model("vgg:4"), data, epochs=3, batch_size=8, lr=1e30)
