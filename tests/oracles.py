@@ -73,6 +73,7 @@ def assert_cut_is_right(model, example, result, fresh, folder, tolerance=1e-4):
     before = copy.deepcopy(result.model.state_dict())
     optimiser = torch.optim.SGD(result.model.parameters(), 1e-4)
     sum(each.square().mean() for each in tensors_in(call(result.model.train(), example))).backward()
+    nn.utils.clip_grad_norm_(result.model.parameters(), 100, error_if_nonfinite=True)
     optimiser.step()
     assert any(not torch.equal(before[name], each) for name, each in result.model.named_parameters())
 

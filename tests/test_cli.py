@@ -123,13 +123,22 @@ def test_rounds_stop_at_the_floor_with_the_last_model_above_it(cli, finished, fo
     )
 
 
-def test_a_short_clock_starts_an_untrained_network_narrow(cli, folders, tmp_path):
+def test_a_short_clock_starts_an_untrained_network_narrow(cli, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("slimcut.workflow.run.seconds_per_epoch", lambda *_: 5.0)
     result = cli(
         "run", "vgg11-slim", "--data", folders, "--max-params", "1%", "--time", "15s", "--out", tmp_path, "--json"
     )
     before, sparse = result.json["before"], result.json["stages"][0]
     assert (before["params"], before["trained"]) == (9_224_771, False)
     assert result.json["after"]["params"] <= 0.01 * before["params"] < sparse["params"] < 0.8 * before["params"]
+
+
+def test_a_short_clock_gives_a_trained_model_only_fine_tuning(cli, finished, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("slimcut.workflow.run.seconds_per_epoch", lambda *_: 5.0)
+    arguments = ("--data", folders, "--ratio", 0.2, "--time", "10s", "--out", tmp_path, "--json")
+    result = cli("run", finished[0] / "model.safetensors", *arguments).json
+    assert [stage["name"] for stage in result["stages"]] == ["cut 1", "fine-tune 1"]
+    assert result["before"]["accuracy"] == finished[1].json["after"]["accuracy"]
 
 
 def test_a_library_model_gets_a_head_for_the_data(cli, folders, tmp_path):

@@ -149,6 +149,11 @@ def test_an_unreachable_budget_names_one_that_is_reachable_and_the_pin_in_the_wa
     assert slimcut.prune(model, EXAMPLE, max_params=smallest).widths["tail.0"] == (12, 1)
 
 
+def test_a_layer_that_cannot_be_cut_is_pointed_out():
+    result = slimcut.prune(Net(lambda m, x: x.roll(1, 1), 16), EXAMPLE, ratio={"stem": 0.5, "tail": 0.5})
+    assert "stem.0 keeps all 16 channels: they reach roll" in result.warnings[0]
+
+
 def test_macs_are_counted_for_one_sample():
     assert slimcut.measure(resnet18(), torch.zeros(2, 3, 224, 224)).macs == 1_814_073_344  # torchvision: 1.814 G
     assert slimcut.measure(nn.ConvTranspose2d(4, 6, 2, 2, groups=2), torch.zeros(1, 4, 5, 5)).macs == 25 * 4 * 3 * 4

@@ -1,5 +1,7 @@
 import copy
 from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -82,10 +84,13 @@ def test_frozen_blocks_keep_their_weights_and_statistics(data):
     assert all(each.requires_grad for each in tuned.parameters())
 
 
-def test_the_schedule_runs_to_its_end_when_time_is_the_limit(data):
-    history = trained(slimcut.create_model("vgg:4"), data, seconds=1, decay="cosine", max_epochs=10**6, batch_size=8)[1]
-    assert history[-1].epoch < 10**6
-    assert history[-1].lr < history[0].lr
+def test_the_schedule_runs_to_its_end_when_time_is_the_limit(data, monkeypatch):
+    monkeypatch.setattr("slimcut.training.loop.time", SimpleNamespace(monotonic=count().__next__))
+    history = trained(slimcut.create_model("vgg:4"), data, seconds=200, decay="cosine", max_epochs=10**6, batch_size=8)[
+        1
+    ]
+    assert 200 <= history[-1].seconds <= 205
+    assert history[-1].lr < 0.001 * PLAIN.lr
 
 
 def test_a_model_that_views_its_feature_maps_trains(data):

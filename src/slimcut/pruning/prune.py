@@ -105,6 +105,8 @@ def prune(
     ]
     if request.has_budget and budget.load(after) < 1 - TOLERANCE:
         warnings.append(f"No cut lands closer to {budget.describe()} than {budget.describe(after)}.")
+    if obstacles := _obstacles(graph):
+        warnings.append(f"Some channels cannot be cut.{obstacles}")
     return PruneResult(smaller, plan, graph, before, after, widths, tuple(warnings))
 
 

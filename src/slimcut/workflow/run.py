@@ -30,6 +30,9 @@ def run(job: Job) -> dict[str, Any]:
         job.require_head()
     whole, budget, export, planning = _rehearse(job, trains)
     model, clock, rounds = _schedule(job, whole, budget, export, planning)
+    if trains and _too_short_to_sparsify(job, clock):
+        log.info("There is too little time for sparse training to help a trained model, so fine-tuning gets all of it.")
+        trains = False
     job.begin()
 
     # `before` is the model as given. If that cannot classify yet, it is the same network after sparse training.
@@ -43,7 +46,7 @@ def run(job: Job) -> dict[str, Any]:
 
     after = accept(model, job.uncut, job.folder.models[".safetensors"], job.folder.models[".onnx"], job.reported)
     figures = with_latencies([before, after], job.example[:1])
-    figures[0]["trained"] = job.card.trained or deferred
+    figures[0]["trained"] = (job.card.trained and not job.new_head) or deferred
     cost = Cost(*(figures[1][key] for key in METRICS))
     if budget.limits and budget.load(cost) > 1:
         failure = f"The result has {budget.describe(cost)}, over the budget of {budget.describe()}."
@@ -103,6 +106,14 @@ def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: fl
         f"{epoch:.1f} s an epoch before the cut."
     )
     return model, Clock(job, limit, epoch, planning, export), rounds
+
+
+def _too_short_to_sparsify(job: Job, clock: Clock) -> bool:
+    """A penalty strong enough to work in an epoch or two undoes more of a trained model than it prepares."""
+    recipe = job.recipe
+    optional = job.card.trained and not job.new_head and recipe.train.l1 == "auto" and recipe.prune.threshold is None
+    hurried = clock.limit is not None and clock.limit * recipe.time_share < min(3, recipe.train.epochs) * clock.epoch
+    return optional and hurried and recipe.finetune.epochs > 0
 
 
 def _share_to_cut(job: Job, model: nn.Module, whole: Cost, budget: Budget) -> float:

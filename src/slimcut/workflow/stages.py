@@ -37,7 +37,7 @@ def _fit(job: Job, schedule: Schedule, name: str) -> dict[str, Any]:
     job.begin()
     given = copy_with(job.model, {})
     before = score(given, job.reported, job.device)
-    job.fit(job.model, schedule, Clock(job, limit, epoch, 0, 0).allot(1, rounds=0, exports=1), name)
+    job.fit(job.model, schedule, Clock(job, limit, epoch, 0, 0).allot(1, rounds=0, exports=0), name)
     return _conclude(job, given, before, job.model)
 
 
@@ -56,5 +56,5 @@ def _conclude(job: Job, given: nn.Module, accuracy_given: float, model: nn.Modul
     path = job.folder.models[".safetensors"]
     save(model, path)
     before, after = (asdict(measure(each, job.example[:1])) for each in (given, load(path, job.uncut)))
-    before.update(accuracy=accuracy_given, trained=job.card.trained)
+    before.update(accuracy=accuracy_given, trained=job.card.trained and not job.new_head)
     return job.conclude(before=before, after={**after, "accuracy": job.stages[-1]["accuracy"]})
