@@ -12,6 +12,7 @@ from tests.patterns import C2f, block
 QUICK_ZOO = {
     "torchvision:shufflenet_v2_x1_0": 0.8,
     "torchvision:mobilenet_v3_small": 0.9,
+    "torchvision:mnasnet0_5": 0.9,
     "torchvision:regnet_y_400mf": 0.9,
     "torchvision:lraspp_mobilenet_v3_large": 0.9,
     "timm:ghostnet_100": 0.9,

@@ -1,6 +1,7 @@
 """A model's stored tensors and modes: list them, copy them, set them for a while."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
@@ -44,10 +45,14 @@ def copy_with(model: nn.Module, replacements: Mapping[str, torch.Tensor], share:
                 memo[id(tensor)] = replacements[name]
             elif isinstance(tensor, nn.Parameter) and share:
                 memo[id(tensor)] = tensor
+            elif not isinstance(tensor, nn.Parameter):
+                memo[id(tensor)] = tensor.detach().clone()
         for module in model.modules():
-            for tensor in (*vars(module).values(), *module.buffers(recurse=False)):
-                if isinstance(tensor, torch.Tensor) and not tensor.is_leaf:  # deepcopy refuses these
-                    memo.setdefault(id(tensor), tensor.detach().clone())
+            for held in vars(module).values():
+                if type(held) is OrderedDict and not held:  # a dozen hook tables a module are most of deepcopy's work
+                    memo[id(held)] = OrderedDict()
+                elif isinstance(held, torch.Tensor) and not held.is_leaf:  # deepcopy refuses these
+                    memo.setdefault(id(held), held.detach().clone())
         try:
             return copy.deepcopy(model, memo)
         except Exception as error:

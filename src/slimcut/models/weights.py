@@ -53,4 +53,6 @@ def load_weights(model: nn.Module, weights: Mapping[str, torch.Tensor], origin: 
     if problems:
         more = f"; and {len(problems) - 3} more" if len(problems) > 3 else ""
         raise SlimcutError(f"The weights in {origin} do not fit the model: {'; '.join(problems[:3])}{more}.")
-    model.load_state_dict(weights, strict=False)
+    complete = model.state_dict()  # it carries the layers' version numbers, which some need in order to load
+    complete.update(weights)
+    model.load_state_dict(complete)

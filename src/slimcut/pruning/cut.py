@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -38,18 +39,20 @@ def _slice(name: str, tensor: torch.Tensor, cuts: Iterable[AxisCut]) -> torch.Te
     result = tensor.detach()
     for each in cuts:
         fits = 0 <= each.axis < result.ndim and result.shape[each.axis] * each.groups == each.size
-        if not fits or len(result) % each.groups or len(set(each.mask.reshape(each.groups, -1).sum(1))) > 1:
+        if not fits or len(result) % each.groups or np.ptp(each.mask.reshape(each.groups, -1).sum(1)):
             raise SlimcutError(
                 f"The plan does not fit {name}, of shape {tuple(tensor.shape)}: it expects {each.size} channels on "
                 f"axis {each.axis}. Pass the model as it was before any cut."
             )
         # Each group of a grouped convolution is a block of rows, and keeps its own columns.
-        columns = torch.tensor(each.keep, device=result.device).view(each.groups, -1) % result.shape[each.axis]
-        blocks = zip(result.chunk(each.groups), columns, strict=True)
-        result = torch.cat([block.index_select(each.axis, index) for block, index in blocks])
+        columns = torch.from_numpy(np.reshape(each.keep, (each.groups, -1)) % result.shape[each.axis]).to(result.device)
+        blocks = [
+            block.index_select(each.axis, columns[group]) for group, block in enumerate(result.chunk(each.groups))
+        ]
+        result = torch.cat(blocks) if each.groups > 1 else blocks[0]
     # A 1x1 kernel is contiguous in both formats, but convolutions go by its strides.
     last = tensor.ndim in _FORMATS and tensor.stride(1) == 1 and tensor.stride(-1) > 1
-    return result.clone(memory_format=_FORMATS[tensor.ndim] if last else torch.contiguous_format)
+    return result.clone(memory_format=_FORMATS[tensor.ndim]) if last else result.contiguous()
 
 
 def _update_widths(new: nn.Module, old: nn.Module) -> None:

@@ -96,7 +96,8 @@ def _spare_one_everywhere(graph: ChannelGraph, bundle_of: Ids, worth: Scores) ->
     """Make the best bundle of every tensor unremovable, so that nothing is emptied."""
     axes = [axis.ids for axis in graph.stored.values()]
     axes += [layout.ids for layouts in graph.layouts for layout in layouts.values()]
-    for ids in sorted(filter(len, axes), key=len):  # narrow first: their spare may serve the wide ones too
+    distinct = {ids.tobytes(): ids for ids in axes if len(ids)}
+    for ids in sorted(distinct.values(), key=len):  # narrow first: their spare may serve the wide ones too
         bundles = bundle_of[ids][::-1]
         worth[bundles[np.argmax(worth[bundles])]] = np.inf
 

@@ -42,7 +42,7 @@ class Penalty:
             return
         enough = False
         if self._schedule.l1 == "auto":
-            enough = share_near_zero(torch.cat(self._gammas).detach().abs()) >= self._wanted
+            enough = share_near_zero(torch.cat([*self._gammas]).detach().abs()) >= self._wanted
             # Under SGD each step moves gamma by rate * strength / (1 - momentum).
             self.strength = min(_AUTO_MOST, self._pull / max(total_steps * self._total_rate, 1e-12))
         else:
