@@ -11,6 +11,7 @@ import torch
 import slimcut
 from benchmarks.vgg_cifar10 import onnx_accuracy
 from slimcut.card import card_of
+from slimcut.workflow.inputs import ModelOptions, open_model
 
 SMALL = "vgg:16,M,32,32"
 QUICK = ("--epochs", 4, "--finetune-epochs", 3, "--batch-size", 16)
@@ -194,6 +195,19 @@ def test_earlier_work_is_replaced_only_on_request_and_an_input_never(cli, finish
     assert (out / "model.safetensors").read_bytes() == (finished[0] / "model.safetensors").read_bytes()
     cli("prune", SMALL, *arguments, "--overwrite")
     assert {path.name for path in out.rglob("*.*")} == {"model.safetensors", "config.json", "result.json", "notes.txt"}
+
+
+def test_a_built_in_trained_in_the_users_own_loop_counts_as_trained(tmp_path):
+    model = slimcut.create_model(SMALL)
+    for expected in (False, True):
+        slimcut.save(model, tmp_path / "m.safetensors")
+        assert card_of(open_model(ModelOptions(str(tmp_path / "m.safetensors")))).trained == expected
+        model.train()(torch.randn(2, 3, 16, 16))
+
+
+def test_eval_refuses_a_file_whose_outputs_are_not_the_datas_classes(cli, folders, tmp_path):
+    slimcut.export_onnx(slimcut.create_model(SMALL), torch.randn(1, 3, 32, 32), tmp_path / "ten.onnx")
+    assert "3 classes" in cli("eval", tmp_path / "ten.onnx", "--data", folders, status=2).stderr
 
 
 def test_inspect_names_the_pin_its_operation_and_its_line(cli, factory):

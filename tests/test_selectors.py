@@ -9,7 +9,7 @@ from torchvision.models import resnet18
 
 import slimcut
 from slimcut.graph.state import batch_norms
-from tests.oracles import assert_same_outputs, enliven
+from tests.oracles import assert_same_outputs, enliven, silence_every_fourth
 from tests.patterns import Net, block, chain
 
 EXAMPLE = torch.randn(2, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -213,6 +213,18 @@ def test_a_removed_channels_constant_is_folded_forward(consumer, tmp_path):
     assert small[0][0].out_channels == 12
     slimcut.save(small, tmp_path / "m.safetensors")
     assert_same_outputs(slimcut.load(tmp_path / "m.safetensors", model), model, torch.randn(3, 3, 16, 16))
+
+
+def test_a_threshold_keeps_a_constant_that_has_no_bias_to_go_to():
+    def body(m, x):
+        return nn.functional.conv2d(m.shift(x), m.kernel)
+
+    model = enliven(Net(body, 8, shift=nn.BatchNorm2d(16), kernel=nn.Parameter(torch.randn(8, 16, 1, 1))), EXAMPLE)
+    silence_every_fourth(model.stem)
+    silence_every_fourth(model.tail)
+    result = slimcut.prune(model, EXAMPLE, threshold=1e-6)
+    assert (result.widths["stem.0"], result.widths["tail.0"]) == ((16, 16), (12, 9))
+    assert_same_outputs(result.model, model, EXAMPLE)
 
 
 def test_folding_is_exact_inside_a_padded_border():

@@ -61,7 +61,7 @@ def _idle_layers(model: nn.Module, traces: tuple[Trace, ...], unused: Collection
             layer = name if layer == caller else layer
             reason = (
                 f"{layer} never ran on the example{failure} and may read them; "
-                f"give an example that runs it, or declare it unused"
+                f"give an example that runs it, delete it, or list it in `unused`"
             )
             idle.setdefault(caller, Pin(reason, module=caller))
     return idle

@@ -4,7 +4,7 @@ A channel's gate is the largest, over all paths to a consumer, of the smallest |
 the channel is a constant, and if some path passes no BatchNorm it is infinite.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 
 import numpy as np
@@ -40,9 +40,9 @@ def gamma_name(op: Op) -> str | None:
 
 
 def channel_gates(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], exact: bool = False) -> Scores:
-    """With `exact`, a path that crosses a padded border counts only BatchNorms that make the channel zero there.
+    """With `exact`, where a constant cannot be folded exactly, only BatchNorms that make the channel zero count.
 
-    Any other constant, such as the shift of a later BatchNorm, could not be folded away without changing the borders.
+    At a padded border, for one, the shift of a later BatchNorm could not be removed without changing the output.
     """
     gates = np.zeros(len(graph.pin_of))
     for trace, layouts in zip(graph.traces, graph.layouts, strict=True):
@@ -56,11 +56,14 @@ def _follow(
 ) -> None:
     carried: dict[int, Scores] = {}
     aliases: dict[int, list[Value]] = defaultdict(list)
+    uses = Counter(call.weight for call in map(layer_call, trace.ops) if call)
     for op in trace.ops:
         sources = [(layouts[value.id].ids, carried[value.id]) for value in op.inputs if value.id in carried]
-        if exact and _depends_on_position(op):
-            sources = [(ids, rows[[1, 1]]) for ids, rows in sources]
         call = layer_call(op)
+        # A layer that is called twice has one bias for two constants, and a bare weight has none.
+        no_home = call and (uses[call.weight] > 1 or not (call.bias or call.weight.endswith("weight")))
+        if exact and (no_home or _depends_on_position(op)):
+            sources = [(ids, rows[[1, 1]]) for ids, rows in sources]
         if call and not call.depthwise:
             for ids, rows in sources:
                 np.maximum.at(gates, ids, rows[0])

@@ -97,4 +97,7 @@ def _bias_name(model: nn.Module, op: Op, call: LayerCall) -> str | None:
     if call.bias:
         return call.bias.name if call.bias.shape == op.outputs[0].shape[1:2] else None
     layer = model.get_submodule(op.module)
-    return f"{op.module}.bias" if isinstance(layer, Conv | nn.Linear) and layer.bias is None else None
+    if not isinstance(layer, Conv | nn.Linear) or layer.bias is not None:
+        return None
+    own = layer.weight is getattr(model.get_submodule(owner(call.weight)), "weight", None)
+    return f"{op.module}.bias" if own and call.weight.endswith("weight") else None

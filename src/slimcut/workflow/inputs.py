@@ -46,9 +46,11 @@ def open_model(options: ModelOptions, classes: int | None = None) -> nn.Module:
                 f"{options.name} cannot be used this way. MODEL is a .safetensors file that slimcut saved, on its "
                 f"own; or an architecture such as timm:resnet18 or file.py:factory, with --weights FILE."
             )
-        return load(
+        model = load(
             Path(options.name).expanduser(), from_factory(options.factory, classes) if options.factory else None
         )
+        # It may have been built here but trained in the user's own loop.
+        return with_card(model, replace(card_of(model), trained=card_of(model).trained or _has_statistics(model)))
     if is_architecture(options.name) or ":" not in options.name:
         model = build(options.name, options.pretrained)
     else:

@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from slimcut.card import Card, card_of
+from slimcut.card import card_of
 from slimcut.data.batches import Batches
 from slimcut.data.sources import open_data
 from slimcut.deploy.files import write_atomically
@@ -50,9 +50,8 @@ def inspect(options: ModelOptions) -> dict[str, Any]:
     }
 
 
-def _reported(data: str, card: Card) -> tuple[str, Batches]:
-    split, images = open_data(data, card.classes).reported
-    return split, Batches(images, card)
+def _wrong_outputs(classes: tuple[str, ...]) -> SlimcutError:
+    return SlimcutError(f"The model does not have one output for each of the data's {len(classes)} classes.")
 
 
 def evaluate(options: ModelOptions, data: str) -> dict[str, Any]:
@@ -64,7 +63,10 @@ def evaluate(options: ModelOptions, data: str) -> dict[str, Any]:
         card = complete(runtime.card, options, len(runtime.card.mean or options.mean or "rgb"))
         if not card.image_size:
             raise SlimcutError(f"{path} does not say what size its images are. Give --image-size.")
-        split, images = _reported(data, card)
+        dataset = open_data(data, card.classes)
+        if runtime(example_for(card))[0].shape[1:] != (len(dataset.classes),):
+            raise _wrong_outputs(dataset.classes)
+        split, images = dataset.reported[0], Batches(dataset.reported[1], card)
         figures = {
             "accuracy": accuracy(runtime, images.in_order()),
             "bytes": path.stat().st_size,
@@ -76,7 +78,7 @@ def evaluate(options: ModelOptions, data: str) -> dict[str, Any]:
         dataset = open_data(data, card_of(model).classes)
         settle_preprocessing(model, options, dataset)
         if fit_head(model, dataset.classes):
-            raise SlimcutError(f"The model does not have one output for each of the {len(dataset.classes)} classes.")
+            raise _wrong_outputs(dataset.classes)
         split, images = dataset.reported[0], Batches(dataset.reported[1], card_of(model))
         figures = asdict(measure(model, example_for(card_of(model))[:1]))
         figures.update(accuracy=score(model, images, best_device()), runtime="PyTorch")
@@ -91,7 +93,9 @@ def export(options: ModelOptions, data: str | None, out: Path, overwrite: bool) 
     model = open_model(options)
     settle_preprocessing(model, options, None)
     card = card_of(model)
-    sample = next(_reported(data, card)[1].in_order())[0] if data else example_for(card)
+    sample = example_for(card)
+    if data:
+        sample = next(Batches(open_data(data, card.classes).reported[1], card).in_order())[0]
     write_atomically(path, to_onnx(model, sample))
     figures = evaluate(ModelOptions(str(path)), data) if data else {"bytes": path.stat().st_size}
     return {"file": str(path), "params": count_params(model), "macs": macs_on(model, sample[:1]), **figures}
