@@ -56,7 +56,7 @@ def judge(name: str, rival: bool = False) -> Verdict:
         assert silent.after.params < silent.before.params
         assert_same_outputs(silent.model, model, example, 1e-3)
     except slimcut.SlimcutError as error:
-        verdict.failure = "refuses: " + ". ".join(str(error).split(". ")[:2])
+        verdict.failure = "refuses: " + ". ".join(str(error).split(". ")[:2]).replace("|", "")
         verdict.prunable = slimcut.analyze(model, example).prunable_share
     except Exception as error:
         verdict.failure = f"FAULT: {first_line(error)}"
