@@ -50,7 +50,10 @@ def prune(
     file_size: Callable[[nn.Module], int] = tensor_bytes,
     fold: bool = True,
 ) -> PruneResult:
-    """`file_size` measures a model as it will be written. It is called only under a size budget."""
+    """`file_size` measures a model as it will be written. It is called only under a size budget.
+
+    Turn `fold` off for an untrained model, whose removed channels emit nothing worth keeping.
+    """
     analysis = Analysis(model, example, unused)
     batches = None if data is None else calibration_batches(data, example)
     size_of = tensor_bytes if request.max_size is None else file_size
@@ -77,11 +80,13 @@ def prune(
         if not analysis.accepts(keep):
             continue
         smaller, plan = cut_and_fold(model, example, graph, keep, gates if fold else np.full_like(gates, np.inf))
-        after = Cost(count_params(smaller), predict(keep).macs, size_of(smaller))
+        predicted = predict(keep)
+        after = Cost(count_params(smaller), predicted.macs, size_of(smaller))
         if not request.has_budget:
             break
-        load, found = budget.load(after), {key: after.as_dict()[key] - predict(keep).as_dict()[key] for key in METRICS}
-        if load > 1 and room.load(predict(keep)) > 1:
+        load = budget.load(after)
+        found = {key: after.as_dict()[key] - predicted.as_dict()[key] for key in METRICS}
+        if load > 1 and room.load(predicted) > 1:
             raise UnreachableBudgetError(
                 f"The budget of {budget.describe()} is out of reach. The smallest reachable is "
                 f"{budget.describe(after)}.{_obstacles(graph)}"
