@@ -8,6 +8,9 @@ from typer.testing import CliRunner
 from slimcut.cli.app import app
 from slimcut.data.sources import DEMO_DATA, open_data
 
+SMALL = "vgg:16,M,32,32"
+QUICK = ("--epochs", 4, "--finetune-epochs", 3, "--batch-size", 16)
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -39,3 +42,15 @@ def cli():
         return result
 
     return invoke
+
+
+@pytest.fixture(scope="session")
+def finished(cli, folders, tmp_path_factory):
+    out = tmp_path_factory.mktemp("finished")
+    return out, cli("run", SMALL, "--data", folders, "--max-size", "30kB", *QUICK, "--out", out, "--json")
+
+
+@pytest.fixture(scope="session")
+def trained_file(finished):
+    """SMALL at full width, trained on `folders`."""
+    return finished[0] / "stages" / "sparse.safetensors"

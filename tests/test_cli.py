@@ -12,9 +12,8 @@ import slimcut
 from benchmarks.vgg_cifar10 import onnx_accuracy
 from slimcut.card import card_of
 from slimcut.workflow.inputs import ModelOptions, open_model
+from tests.conftest import QUICK, SMALL
 
-SMALL = "vgg:16,M,32,32"
-QUICK = ("--epochs", 4, "--finetune-epochs", 3, "--batch-size", 16)
 FACTORY = """
 import torch
 from torch import nn
@@ -30,12 +29,6 @@ class Grey(nn.Module):
     def forward(self, x):
         return self.out(self.b(torch.roll(self.a(x), 1, 1)).mean((2, 3)))
 """
-
-
-@pytest.fixture(scope="module")
-def finished(cli, folders, tmp_path_factory):
-    out = tmp_path_factory.mktemp("finished")
-    return out, cli("run", SMALL, "--data", folders, "--max-size", "30kB", *QUICK, "--out", out, "--json")
 
 
 @pytest.fixture
@@ -86,6 +79,7 @@ def test_stages_chain_on_the_users_own_class(cli, folders, factory, tmp_path):
     pruned = cli("prune", sparse, *own, *data, "--ratio", "b.0=50%", "--out", cut, "--json").json
     assert pruned["stages"][0]["widths"] == {"a.0": [8, 8], "b.0": [16, 8], "out": [3, 3]}
     tuned = cli("finetune", cut, *own, *data, "--epochs", 4, "--batch-size", 16, "--out", tmp_path / "c", "--json").json
+    assert tuned["stages"][0]["distilled"]
     assert tuned["before"]["accuracy"] == pruned["after"]["accuracy"]
     exported = cli("export", tmp_path / "c" / "model.safetensors", *own, *data, "--out", tmp_path / "c", "--json").json
     assert exported["accuracy"] == tuned["after"]["accuracy"] > 0.7
@@ -171,6 +165,11 @@ def test_a_threshold_that_cuts_nothing_is_a_failure_that_keeps_the_training(cli,
         ((SMALL, "--ratio", 0.5, "--protect", "stem"), "no layer called 'stem'"),
         ((SMALL, "--ratio", 0.5, "--freeze", 9), "nothing to train"),
         ((SMALL, "--ratio", 0.5, "--mean", "120,120,120"), "0..1"),
+        ((SMALL, "--ratio", 0.5, "--criterion", "l2"), "reconstruction, taylor, gamma, norm"),
+        ((SMALL, "--threshold", 0.1, "--criterion", "taylor"), "compares gammas"),
+        ((SMALL, "--max-drop", "0"), "points above 0"),
+        ((SMALL, "--max-drop", "1", "--ratio", 0.5), "finds its own cut"),
+        ((SMALL, "--max-drop", "1"), "30 images to decide on are too few"),
         ((SMALL,), "--max-size 3MB"),
     ],
 )
@@ -194,7 +193,8 @@ def test_earlier_work_is_replaced_only_on_request_and_an_input_never(cli, finish
     assert "is an input" in cli("prune", out / "model.safetensors", *arguments, "--overwrite", status=2).stderr
     assert (out / "model.safetensors").read_bytes() == (finished[0] / "model.safetensors").read_bytes()
     cli("prune", SMALL, *arguments, "--overwrite")
-    assert {path.name for path in out.rglob("*.*")} == {"model.safetensors", "config.json", "result.json", "notes.txt"}
+    written = {"model.safetensors", "model.unpruned.safetensors", "config.json", "result.json"}
+    assert {path.name for path in out.rglob("*.*")} == {*written, "notes.txt"}
 
 
 def test_a_built_in_trained_in_the_users_own_loop_counts_as_trained(tmp_path):

@@ -89,7 +89,7 @@ def test_the_callers_mode_does_not_matter(context):
     model, example = PATTERNS["squeeze-excite"].build(), torch.randn(2, 3, 8, 8)
     with context():
         result = slimcut.prune(model, example, ratio=0.5, data=[example])
-    assert result.plan == slimcut.prune(model, example, ratio=0.5).plan
+    assert result.plan == slimcut.prune(model, example, ratio=0.5, data=[example]).plan
     result.model.train()(example).sum().backward()
     assert result.model.stem[0].weight.grad.any()
 

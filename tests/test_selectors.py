@@ -237,7 +237,7 @@ def test_folding_is_exact_inside_a_padded_border():
 def test_data_recalibrates_batch_norm(vgg, batch_size):
     images = 3 * torch.randn(100, 3, 16, 16) + torch.randn(100, 3, 1, 1)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(images, torch.zeros(100)), batch_size)
-    small = slimcut.prune(vgg, EXAMPLE, ratio=0.5, data=loader).model
+    small = slimcut.prune(vgg, EXAMPLE, ratio=0.5, data=loader, recovery="bn").model
     torch.testing.assert_close(
         small.features[1].running_var, small.features[0](images).var((0, 2, 3)), rtol=0.01, atol=0
     )

@@ -1,11 +1,14 @@
 """Messages and progress bars, both on stderr."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+_Item = TypeVar("_Item")
 
 log = logging.getLogger("slimcut")
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -20,3 +23,10 @@ def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
     ) as bar:
         task = bar.add_task(label, total=1)
         yield lambda share: bar.update(task, completed=share)
+
+
+def tracked(items: Collection[_Item], label: str) -> Iterator[_Item]:
+    with progress_bar(label) as advance:
+        for done, item in enumerate(items):
+            advance(done / len(items))
+            yield item

@@ -50,6 +50,14 @@ def parse_share(value: object, name: str) -> float:
     return share
 
 
+def parse_points(value: object, name: str) -> float:
+    """Accuracy points: 1.5 and 1.5% are the same."""
+    number, unit = _split(value) or (Decimal(0), "")
+    if unit not in ("", "%") or not 0 < number < 100:
+        raise SlimcutError(f"Cannot read {name} {value!r}. Give points above 0: 1.0 lets 93% fall to 92%.")
+    return float(number)
+
+
 def parse_duration(value: object, name: str) -> float:
     """Seconds. Only 0 may go without a unit."""
     text = re.sub(r"\s", "", str(value).lower())

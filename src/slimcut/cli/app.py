@@ -64,16 +64,23 @@ def _run_job(command: str, given: dict[str, Any]) -> None:
     started = monotonic()
 
     def work() -> dict[str, Any]:
-        from slimcut.workflow import run, stages
+        from slimcut.workflow import run, stages, sweep
         from slimcut.workflow.job import Job, Order
 
-        verbs = {"train": stages.train_stage, "prune": stages.prune_stage, "finetune": stages.finetune_stage}
+        verbs = {
+            "train": stages.train_stage,
+            "prune": stages.prune_stage,
+            "finetune": stages.finetune_stage,
+            "sweep": sweep.sweep,
+        }
         flags = o.recipe_flags(command, given)
         settings = {key: given[key] for key in ("data", "out", "recipe", "seed", "overwrite")}
-        order = Order(command, _model_options(given), flags=flags, started=started, **settings)
+        order = Order(
+            command, _model_options(given), flags=flags, teacher=given.get("teacher"), started=started, **settings
+        )
         return verbs.get(command, run.run)(Job(order))
 
-    _execute(work, display.show_comparison, given["as_json"])
+    _execute(work, display.show_sweep if command == "sweep" else display.show_comparison, given["as_json"])
 
 
 @app.command()
@@ -87,17 +94,33 @@ def demo(out: o.Out = Path("slimcut-demo"), overwrite: o.Overwrite = False, as_j
 def run(
     model: o.Model, data: o.Data, out: o.Out,
     max_size: o.MaxSize = None, max_params: o.MaxParams = None, max_macs: o.MaxMacs = None,
-    ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
+    max_drop: o.MaxDrop = None, ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
     protect: o.Protect = None, round_to: o.RoundTo = None, rounds: o.Rounds = None, min_accuracy: o.MinAccuracy = None,
+    criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
     time: o.Time = None, epochs: o.Epochs = None, finetune_epochs: o.FinetuneEpochs = None,
     lr: o.Lr = None, finetune_lr: o.FinetuneLr = None, batch_size: o.BatchSize = None,
-    l1: o.L1 = None, freeze: o.Freeze = None,
+    l1: o.L1 = None, freeze: o.Freeze = None, distill: o.Distill = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
     """Train sparsely, cut to a budget, fine-tune, export, and measure before and after."""
     _run_job("run", locals())
+
+
+@app.command()
+def sweep(
+    model: o.Model, data: o.Data, out: o.Out,
+    remove_params: o.RemoveParams = None, remove_channels: o.RemoveChannels = None,
+    scope: o.Scope = None, protect: o.Protect = None, round_to: o.RoundTo = None,
+    criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
+    time: o.SweepTime = None, epochs: o.Epochs = None, batch_size: o.BatchSize = None,
+    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
+) -> None:
+    """Cut a trained model at several levels, and compare accuracy against compression."""
+    _run_job("sweep", locals())
 
 
 @app.command()
@@ -116,13 +139,14 @@ def train(
 def prune(
     model: o.Model, data: o.Data, out: o.OutOrFile,
     max_size: o.MaxSize = None, max_params: o.MaxParams = None, max_macs: o.MaxMacs = None,
-    ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
+    max_drop: o.MaxDrop = None, ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
     protect: o.Protect = None, round_to: o.RoundTo = None,
+    criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
-    """Cut channels, and report the accuracy right after the cut."""
+    """Cut channels and refit what remains, with no training."""
     _run_job("prune", locals())
 
 
@@ -130,12 +154,12 @@ def prune(
 def finetune(
     model: o.Model, data: o.Data, out: o.OutOrFile,
     time: o.Time = None, epochs: o.Epochs = None, lr: o.Lr = None, batch_size: o.BatchSize = None,
-    freeze: o.Freeze = None,
+    freeze: o.Freeze = None, distill: o.Distill = None, teacher: o.Teacher = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
-    """Train a cut model at a lower rate, without the penalty."""
+    """Train a cut model at a lower rate, distilling from the unpruned one."""
     _run_job("finetune", locals())
 
 

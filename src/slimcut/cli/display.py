@@ -55,9 +55,32 @@ def show_comparison(result: Mapping[str, Any]) -> None:
             [f"Not met: {result['failure']}"]
             if result["failure"]
             else ["The budget is met."]
-            if result.get("budget")
+            if result.get("budget") or result.get("max_drop")
             else []
         ),
+    )
+
+
+def show_sweep(result: Mapping[str, Any]) -> None:
+    headings = ("Channels\nremoved", "Accuracy", "Points\nlost", "Params", "Compres-\nsion", "MACs", "Latency")
+    table = _table("Params\nremoved", *headings)
+    table.padding = (0, 0, 0, 1)
+    for row in (result["before"], *result["levels"]):
+        accuracy, params, macs, latency = (
+            _ROWS[key][1](row[key]) for key in ("accuracy", "params", "macs", "latency_ms")
+        )
+        shares = (f"{row[key]:.1%}" for key in ("params_removed", "channels_removed"))
+        table.add_row(
+            *shares, accuracy, f"{row['points_lost']:.2f}", params, f"{row['compression']:.2f}x", macs, latency
+        )
+    verdicts = {True: "passed", False: "FAILED", None: "not run"}
+    unit = "parameters" if result["levels_of"] == "params" else "channels"
+    _print(
+        table,
+        f"Accuracy is on the {result['images']:,} {result['split']} images; latency is for one image in ONNX Runtime.",
+        f"Acceptance test, by share of {unit} removed: {verdicts[result['accepted']]}",
+        *(f"  {check['check']}: {verdicts[check['passed']]}" for check in result["checks"]),
+        f"Wrote {', '.join(result['files'])} in {format_duration(result['seconds'])}.",
     )
 
 

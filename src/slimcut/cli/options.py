@@ -12,7 +12,7 @@ def _panel(name: str) -> Any:
     return lambda *flags, **details: Option(*flags, rich_help_panel=name, show_default=False, **details)
 
 
-_model, _amount, _training = _panel("Model"), _panel("How much to cut"), _panel("Training")
+_model, _amount, _method, _training = map(_panel, ("Model", "How much to cut", "How to cut", "Training"))
 
 Model = Annotated[
     str,
@@ -27,7 +27,9 @@ Out = Annotated[Path, Option(help="The folder to write to.")]
 OutOrFile = Annotated[Path, Option(help="The folder to write to, or the model file itself.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the files of an earlier run in --out.")]
 Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-Recipe = Annotated[str | None, Option(metavar="NAME|FILE", help="default, vgg-cifar10 or a TOML file.")]
+Recipe = Annotated[
+    str | None, Option(metavar="NAME|FILE", help="default, vgg-cifar10, resnet18-imagenet100 or a TOML file.")
+]
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the initial weights and the order of images.")]
 
 Pretrained = Annotated[bool, _model("--pretrained", help="Fetch a timm or torchvision model's weights.")]
@@ -40,6 +42,9 @@ Std = Annotated[str | None, _model(help="Like --mean.")]
 MaxSize = Annotated[str | None, _amount(help="What may remain of each file: 3MB, 3MiB or 50%.")]
 MaxParams = Annotated[str | None, _amount(help="Parameters that may remain: 750k or 50%.")]
 MaxMacs = Annotated[str | None, _amount(help="Multiply-accumulates that may remain: 40M or 47%.")]
+MaxDrop = Annotated[str | None, _amount(help="Find the smallest model within this many accuracy points: 1.0.")]
+RemoveParams = Annotated[list[str] | None, _amount(help="Levels as shares of the parameters: 30%,50%,70% by default.")]
+RemoveChannels = Annotated[list[str] | None, _amount(help="Levels as shares of the channels.")]
 Ratio = Annotated[list[str] | None, _amount(help="Share of channels to remove: 0.7, or LAYER=0.5,LAYER=0.3.")]
 Scope = Annotated[str | None, _amount(help="global ranks all channels together; layer cuts each layer alike.")]
 Threshold = Annotated[float | None, _amount(help="Remove channels whose |gamma| is under this.")]
@@ -48,13 +53,24 @@ RoundTo = Annotated[int | None, _amount(help="Keep widths to multiples of this."
 Rounds = Annotated[str | None, _amount(help="Cut and fine-tune repeatedly: 30%,20%. The last ratio repeats.")]
 MinAccuracy = Annotated[str | None, _amount(help="Stop the rounds before validation accuracy falls under this: 85%.")]
 
+Criterion = Annotated[str | None, _method(help="Choose channels by reconstruction (default), taylor, gamma or norm.")]
+Recovery = Annotated[str | None, _method(help="After the cut: refit (default), bn or none.")]
+Calibration = Annotated[
+    int | None, _method(help="Training images to choose and recover on: 1,024 to 2,048 by default.")
+]
+
+SweepTime = Annotated[str | None, _training(help="Fine-tune the levels, within this time for the whole command.")]
 Time = Annotated[str | None, _training(help="For the whole command: 90s, 60m, 1h30m. 0 means no training.")]
-Epochs = Annotated[int | None, _training(help="Epochs; in `run`, those of sparse training.")]
+Epochs = Annotated[int | None, _training(help="Epochs; in `run` and `sweep`, those of sparse training.")]
 FinetuneEpochs = Annotated[int | None, _training(help="Epochs of fine-tuning after each cut.")]
 Lr = Annotated[float | None, _training(help="Peak learning rate; in `run`, that of sparse training.")]
 FinetuneLr = Annotated[float | None, _training(help="Peak learning rate of fine-tuning.")]
 BatchSize = Annotated[int | None, _training(help="Images in a training step.")]
 L1 = Annotated[float | None, _training("--l1", help="A fixed strength for the penalty on gamma, such as 1e-4.")]
+Distill = Annotated[
+    float | None, _training(help="The share of fine-tuning's loss that the unpruned model gives; 0 to 1.")
+]
+Teacher = Annotated[Path | None, _training(help="A saved model to distil from, if not the one that `prune` left.")]
 Freeze = Annotated[int | None, _training(help="Freeze this many first conv blocks in fine-tuning.")]
 
 
@@ -85,7 +101,8 @@ def recipe_flags(command: str, given: dict[str, Any]) -> dict[str, Any]:
     get = given.get
     own = {"epochs": get("epochs"), "lr": get("lr"), "batch_size": get("batch_size")}
     later = {"epochs": get("finetune_epochs"), "lr": get("finetune_lr"), "batch_size": get("batch_size")}
-    plain = ("max_size", "max_params", "max_macs", "scope", "threshold", "round_to", "min_accuracy")
+    plain: tuple[str, ...] = ("max_size", "max_params", "max_macs", "scope", "threshold", "round_to", "min_accuracy")
+    plain += ("max_drop", "criterion", "recovery", "calibration")
     return {
         "time": get("time"),
         "train": {} if command == "finetune" else {**own, "l1": get("l1")},
@@ -95,5 +112,6 @@ def recipe_flags(command: str, given: dict[str, Any]) -> dict[str, Any]:
             "protect": items(get("protect")),
             "rounds": items(get("rounds")),
         },
-        "finetune": {**(own if command == "finetune" else later), "freeze": get("freeze")},
+        "finetune": {**(own if command == "finetune" else later), "freeze": get("freeze"), "distill": get("distill")},
+        "sweep": {key: items(get(key)) for key in ("remove_params", "remove_channels")},
     }

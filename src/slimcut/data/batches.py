@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -42,9 +43,10 @@ class Batches:
     def streams(self) -> bool:
         return self._pixels is None
 
-    def in_order(self) -> Iterator[Batch]:
+    def in_order(self, order: torch.Tensor | None = None) -> Iterator[Batch]:
         """Every image once, unchanged."""
-        return self._serve(torch.arange(len(self)).split(max(8, _EVAL_PIXELS // self._size**2)))
+        order = torch.arange(len(self)) if order is None else order
+        return self._serve(order.split(max(8, _EVAL_PIXELS // self._size**2)))
 
     def steps(self, batch_size: int) -> int:
         return max(1, len(self) // batch_size)
@@ -76,6 +78,18 @@ class Batches:
                     yield ready.result()
             if ahead:
                 yield ahead.result()
+
+
+@dataclass(frozen=True)
+class Mixed:
+    """Every image once, unchanged, in the same random order on each pass."""
+
+    batches: Batches
+    seed: int
+
+    def __iter__(self) -> Iterator[Batch]:
+        generator = torch.Generator().manual_seed(self.seed)
+        return self.batches.in_order(torch.randperm(len(self.batches), generator=generator))
 
 
 def _augment(images: torch.Tensor, flip: bool, shift: int) -> torch.Tensor:

@@ -1,6 +1,6 @@
 """A data set's splits, and which of them may guide decisions."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -31,16 +31,27 @@ class Dataset:
             raise SlimcutError("The data needs a train/ folder with at least three images.")
         if self.val and self.test:
             return self.train, self.val
-        # Evenly spaced in a shuffle sorted by class, so stratified. The seed is fixed, so that stages agree.
-        order = torch.randperm(len(self.train), generator=torch.Generator().manual_seed(0))
-        order = order[self.train.labels[order].argsort(stable=True)]
-        count = max(1, min(int(_HOLD_OUT_SHARE * len(order)), _HOLD_OUT_MOST))
-        held = torch.zeros(len(order), dtype=torch.bool)
-        held[order[((torch.arange(count) + 0.5) * len(order) / count).long()]] = True
-        return self.train.subset((~held).nonzero()[:, 0]), self.train.subset(held.nonzero()[:, 0])
+        return _hold_out(self.train, min(int(_HOLD_OUT_SHARE * len(self.train)), _HOLD_OUT_MOST))
+
+    def with_unseen_validation(self) -> "Dataset":
+        """For weights that may have been trained on all of train/: with one other split, half of it becomes val/."""
+        if self.val and self.test:
+            return self
+        test, val = _hold_out(self.reported[1], len(self.reported[1]) // 2)
+        return replace(self, val=val, test=test)
 
     def typical_size(self) -> int:
         """The median shorter side of a sample of the images."""
         pictures = (self.train or self.reported[1]).pictures
         sides = sorted(map(shorter_side, pictures[:: max(1, len(pictures) // 50)]))
         return sides[len(sides) // 2]
+
+
+def _hold_out(images: Images, count: int) -> tuple[Images, Images]:
+    """The rest, and at least one image. The seed is fixed, so that stages agree."""
+    # Evenly spaced in a shuffle sorted by class, so stratified.
+    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+    order, count = order[images.labels[order].argsort(stable=True)], max(1, count)
+    held = torch.zeros(len(order), dtype=torch.bool)
+    held[order[((torch.arange(count) + 0.5) * len(order) / count).long()]] = True
+    return images.subset((~held).nonzero()[:, 0]), images.subset(held.nonzero()[:, 0])

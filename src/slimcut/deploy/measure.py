@@ -15,7 +15,15 @@ _ROUNDS, _SECONDS_A_ROUND = 5, 0.04
 
 def accuracy(predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
     """Top-1, from 0 to 1."""
-    correct = total = 0
+    right = right_answers(predict, batches)
+    return int(right.sum()) / len(right)
+
+
+def right_answers(
+    predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[torch.Tensor, torch.Tensor]]
+) -> torch.Tensor:
+    """For each image, whether its class scores highest."""
+    right = []
     with torch.no_grad():
         for images, labels in batches:
             logits = next(tensors_in(predict(images)))
@@ -23,9 +31,8 @@ def accuracy(predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[tor
                 raise SlimcutError(
                     f"The model gives outputs of shape {tuple(logits.shape)}, not one score for each of the classes."
                 )
-            correct += int((logits.argmax(1).cpu() == labels).sum())
-            total += len(labels)
-    return correct / total
+            right += (logits.argmax(1).cpu() == labels).tolist()
+    return torch.tensor(right)
 
 
 def latencies_ms(calls: Sequence[Callable[[], object]]) -> list[float]:

@@ -6,7 +6,7 @@ import random
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from itertools import count
@@ -38,8 +38,10 @@ class Interrupt(BaseException):
 
 
 class _Recorder(TorchDispatchMode):
-    def __init__(self, model: nn.Module, intercept: Intercept | None) -> None:
+    def __init__(self, model: nn.Module, intercept: Intercept | None, follow: bool = True) -> None:
+        """Without `follow`, only stored tensors keep their Value, and the others are free to be released."""
         super().__init__()
+        self._follow = follow
         self.ops: list[Op] = []
         self.calls: list[ModuleCall] = []
         self._open: list[ModuleCall] = []
@@ -52,7 +54,8 @@ class _Recorder(TorchDispatchMode):
     def _new(self, tensor: torch.Tensor, name: str | None = None, transposed: bool = False) -> Value:
         name = self._names.get(id(tensor), name)
         value = Value(next(self._ids), tuple(tensor.shape), storage_of(tensor), name, transposed)
-        self._known[id(tensor)] = tensor, value
+        if name or self._follow:
+            self._known[id(tensor)] = tensor, value
         return value
 
     def value(self, tensor: torch.Tensor) -> Value:
@@ -191,8 +194,7 @@ def record(
                 module.register_forward_pre_hook(partial(recorder.enter, name), with_kwargs=True, prepend=True)
             )
             hooks.enter_context(module.register_forward_hook(recorder.leave, always_call=True))
-        # The model may write to its input.
-        example = copy.deepcopy(example, {id(tensor): tensor.detach().clone() for tensor in tensors_in(example)})
+        example = _own(example)
         try:
             with _EscapeGuard(recorder), recorder:
                 result = call(model, example)
@@ -202,6 +204,27 @@ def record(
         results.extend(tensors_in(result))
     outputs = tuple(recorder.value(tensor) for tensor in tensors_in(result))
     return Trace(tuple(recorder.ops), tuple(recorder.calls), outputs, train, error)
+
+
+def watch(
+    model: nn.Module, batch: Any, intercept: Intercept | None = None, gradients: bool = False, train_norms: bool = False
+) -> list[torch.Tensor]:
+    """Run a batch of real data in eval mode and return the outputs. Unlike `record`, it holds on to no feature map."""
+    recorder = _Recorder(model, intercept, follow=False) if intercept else nullcontext()
+    with _repeatable(batch), modes(model, train=False, train_norms=train_norms), torch.set_grad_enabled(gradients):
+        batch = _own(batch)
+        try:
+            with recorder:
+                return list(tensors_in(call(model, batch)))
+        except SlimcutError:
+            raise
+        except Exception as error:
+            raise SlimcutError(f"The model does not run on a batch of `data` ({first_line(error)}).") from error
+
+
+def _own(example: Any) -> Any:
+    """A copy, since the model may write to its input."""
+    return copy.deepcopy(example, {id(tensor): tensor.detach().clone() for tensor in tensors_in(example)})
 
 
 def record_eval(model: nn.Module, example: Any) -> Trace:

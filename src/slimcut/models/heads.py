@@ -1,6 +1,6 @@
 """Find a classifier's output layers and give them another number of classes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -44,3 +44,13 @@ def resize_heads(model: nn.Module, widths: Mapping[str, int]) -> None:
         layer.reset_parameters()
         card = card_of(model)
         with_card(model, replace(card, heads={**card.heads, name: width}))
+
+
+def keep_rows(model: nn.Module, heads: Sequence[str], rows: Sequence[int]) -> None:
+    """In place. The heads keep these classes, in this order, with their trained weights."""
+    old = {name: dict(model.get_submodule(name).named_parameters()) for name in heads}
+    resize_heads(model, dict.fromkeys(heads, len(rows)))
+    with torch.no_grad():
+        for name, parameters in old.items():
+            for key, parameter in parameters.items():
+                model.get_parameter(f"{name}.{key}").copy_(parameter[list(rows)])

@@ -10,7 +10,8 @@ from torch import nn
 
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.example import batch_size
-from slimcut.graph.flow import Mask
+from slimcut.graph.flow import Ids, Mask
+from slimcut.graph.gates import Scores
 from slimcut.graph.layers import count_macs, layer_call, macs_of
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import stored_tensors
@@ -61,8 +62,18 @@ class CostModel:
         self._ids = np.concatenate([np.zeros(0, int), *axes.values()])
         self._ends = np.cumsum([0, *map(len, axes.values())])
 
-    def __call__(self, keep: Mask) -> Cost:
-        kept = np.concatenate([[0], np.cumsum(keep[self._ids])])[self._ends]
+    def _kept(self, keep: Mask) -> tuple[Ids, Scores]:
+        """The positions that stay on each axis, and the share that stays of each tensor."""
+        kept = np.diff(np.concatenate([[0], np.cumsum(keep[self._ids])])[self._ends])
         shares = np.ones(len(self._full))
-        np.multiply.at(shares, self._rows, np.diff(kept) / np.diff(self._ends))
-        return Cost(*(int(total + 1e-3) for total in shares @ self._full))
+        np.multiply.at(shares, self._rows, kept / np.diff(self._ends))
+        return kept, shares
+
+    def __call__(self, keep: Mask) -> Cost:
+        return Cost(*(int(total + 1e-3) for total in self._kept(keep)[1] @ self._full))
+
+    def prices(self, keep: Mask, metric: str) -> Scores:
+        """What one more of each channel would cost, in the network that `keep` leaves."""
+        kept, shares = self._kept(keep)
+        each = (shares * self._full[:, METRICS.index(metric)])[self._rows] / np.maximum(kept, 1)
+        return np.bincount(self._ids, np.repeat(each, np.diff(self._ends)), len(keep)).astype(float)

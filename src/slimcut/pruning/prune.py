@@ -1,7 +1,9 @@
 """Prune a model: choose, check, cut, recover and measure, again until the result is both right and in budget."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,21 +12,21 @@ from torch import nn
 
 from slimcut.errors import NothingCutError, SlimcutError, UnreachableBudgetError
 from slimcut.graph.channels import ChannelGraph
-from slimcut.graph.flow import Mask
 from slimcut.graph.gates import Scores, channel_gates
 from slimcut.graph.state import gammas, stored_tensors
 from slimcut.pruning.analysis import Analysis
-from slimcut.pruning.budget import TOLERANCE, Budget, land
-from slimcut.pruning.costs import METRICS, Cost, CostModel, count_params, tensor_bytes
+from slimcut.pruning.budget import TOLERANCE, Budget
+from slimcut.pruning.calibration import Calibration
+from slimcut.pruning.choose import for_budget, for_selector
+from slimcut.pruning.costs import METRICS, Cost, CostModel, count_params, macs_on, tensor_bytes
+from slimcut.pruning.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.pruning.fold import cut_and_fold
 from slimcut.pruning.plan import Plan
-from slimcut.pruning.recalibrate import calibration_batches, recalibrate
+from slimcut.pruning.recover import Cut, recover
 from slimcut.pruning.request import Request
-from slimcut.pruning.scores import channel_scores, gamma_channels
-from slimcut.pruning.selectors import by_ratios, by_threshold, named_shares, protected
-from slimcut.pruning.steps import order_steps
+from slimcut.pruning.scores import gamma_channels
+from slimcut.pruning.selectors import protected
 
-_MULTIPLES = (8, 4, 2, 1)  # a budget takes the first that lands close enough; 8 floats fill an AVX2 register
 _CORRECTIONS = 4
 _COLLAPSE = 0.9
 
@@ -37,122 +39,170 @@ class PruneResult:
     before: Cost
     after: Cost
     widths: Mapping[str, tuple[int, int]] = field(repr=False)  # output channels of each layer, before and after
+    channels_removed: float  # of those that are neither pinned nor protected, as a ratio counts them
+    criterion: str
+    recovery: str  # the one that `model` has had
+    unrecovered: nn.Module = field(repr=False)
     warnings: tuple[str, ...]
 
 
-@torch.inference_mode(False)
-def prune(
-    model: nn.Module,
-    example: Any,
-    request: Request,
-    data: Iterable[Any] | None = None,
-    unused: Collection[str] = (),
-    file_size: Callable[[nn.Module], int] = tensor_bytes,
-    fold: bool = True,
-) -> PruneResult:
-    """`file_size` measures a model as it will be written. It is called only under a size budget.
+@contextmanager
+def _plain_modes() -> Iterator[None]:
+    """Gradients on and autocast off, whatever the caller has set."""
+    with torch.inference_mode(False), torch.autocast("cpu", enabled=False), ExitStack() as stack:
+        if accelerator := torch.accelerator.current_accelerator(check_available=True):
+            stack.enter_context(torch.autocast(accelerator.type, enabled=False))
+        yield
 
-    Turn `fold` off for an untrained model, whose removed channels emit nothing worth keeping.
+
+class Pruner:
+    """One model, analysed and scored once, from which any number of cuts can be made.
+
+    `file_size` measures a model as it will be written. It is called only under a size budget.
     """
-    analysis = Analysis(model, example, unused)
-    batches = None if data is None else calibration_batches(data, example)
-    size_of = tensor_bytes if request.max_size is None else file_size
-    everything = np.ones(len(analysis.graph.pin_of), bool)
-    before = Cost(count_params(model), CostModel(model, example, analysis.graph)(everything).macs, size_of(model))
-    budget = Budget.parse(before, request.max_size, request.max_params, request.max_macs)
-    if request.has_budget and budget.load(before) <= 1:
-        raise NothingCutError(
-            f"Nothing to cut: at {budget.describe(before)} the model is already within {budget.describe()}."
-        )
 
-    # File headers and folded biases cost what the prediction does not know of: measure them, and plan again.
-    unforeseen = dict.fromkeys(METRICS, 0)
-    corrections = 0
-    while True:
-        graph = analysis.graph
-        predict = CostModel(model, example, graph)
-        gates, scores = _rank(model, graph, request)
-        if request.has_budget:
-            room = Budget({key: limit - unforeseen[key] for key, limit in budget.limits.items()})
-            keep = _by_budget(graph, scores, request, room, predict)
-        else:
-            keep = _by_selector(graph, gates, scores, request)
-        if not analysis.accepts(keep):
-            continue
-        smaller, plan = cut_and_fold(model, example, graph, keep, gates if fold else np.full_like(gates, np.inf))
-        predicted = predict(keep)
-        after = Cost(count_params(smaller), predicted.macs, size_of(smaller))
-        if not request.has_budget:
-            break
-        load = budget.load(after)
-        found = {key: after.as_dict()[key] - predicted.as_dict()[key] for key in METRICS}
-        if load > 1 and room.load(predicted) > 1:
-            raise UnreachableBudgetError(
-                f"The budget of {budget.describe()} is out of reach. The smallest reachable is "
-                f"{budget.describe(after)}.{_obstacles(graph)}"
+    @_plain_modes()
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Any,
+        data: Iterable[Any] | None = None,
+        samples: int | None = None,
+        unused: Collection[str] = (),
+        file_size: Callable[[nn.Module], int] = tensor_bytes,
+    ) -> None:
+        self._analysis = Analysis(model, example, unused)
+        self.model, self._example, self._data, self._samples = model, example, data, samples
+        self._file_size = file_size
+        self._scores: dict[str, Scores] = {}
+        tensors = stored_tensors(model)
+        for name in {name for name, _ in self._analysis.graph.stored} & dict(model.named_parameters()).keys():
+            if tensors[name].isnan().any():
+                raise SlimcutError(f"{name} holds NaN, so channels cannot be ranked. Did training diverge?")
+
+    @cached_property
+    def _calibration(self) -> Calibration:
+        assert self._data is not None
+        return Calibration(self._data, self._example, self._samples)
+
+    @cached_property
+    def _whole(self) -> Cost:
+        return Cost(count_params(self.model), macs_on(self.model, self._example), tensor_bytes(self.model))
+
+    @cached_property
+    def whole_file(self) -> Cost:
+        return replace(self._whole, bytes=self._file_size(self.model))
+
+    @_plain_modes()
+    def scores(self, request: Request) -> Scores:
+        """Infinite for protected channels. The pass over the data happens once."""
+        graph, criterion = self._analysis.graph, request.methods(self._data is not None)[0]
+        spared = protected(graph, request.protect)
+        if criterion in FROM_WEIGHTS:
+            self._scores[criterion] = FROM_WEIGHTS[criterion](self.model, graph)
+        elif criterion not in self._scores:
+            self._scores[criterion] = FROM_DATA[criterion](self.model, self._example, graph, self._calibration)
+        return np.where(spared, np.inf, self._scores[criterion])
+
+    def _gates(self, request: Request) -> Scores:
+        graph = self._analysis.graph
+        if request.threshold is not None and not (gammas(self.model) and gamma_channels(graph)):
+            raise SlimcutError(
+                "A threshold compares BatchNorm scales (gamma), but the model has no BatchNorm with a scale. If it was "
+                "fused, prune the unfused model; or use a ratio or a budget, which fall back on weight norms."
             )
-        corrections += 1
-        if load <= 1 and (load >= 1 - TOLERANCE or found == unforeseen or corrections >= _CORRECTIONS):
-            break
-        unforeseen = (
-            found if corrections == 1 or load <= 1 else {key: max(found[key], unforeseen[key]) for key in found}
+        gates = channel_gates(graph, stored_tensors(self.model), exact=request.threshold is not None)
+        return np.where(protected(graph, request.protect), np.inf, gates)
+
+    @_plain_modes()
+    def prune(self, request: Request) -> PruneResult:
+        """Cut and recover."""
+        method = request.methods(self._data is not None)[1]
+        reserve = 0
+        while True:
+            result = self.cut(request, reserve=reserve)
+            if method == "none":
+                return result
+            mended = recover(Cut(self.model, result.model, result.plan, self._example), method, self._calibration)
+            if mended is None:
+                note = (
+                    "The refit was further from the original than the plain cut on held-out samples, so it is not kept."
+                )
+                return replace(result, warnings=(*result.warnings, note))
+            after = result.after if request.max_size is None else replace(result.after, bytes=self._file_size(mended))
+            if not request.has_budget or request.budget(result.before).load(after) <= 1:
+                return replace(result, model=mended, after=after, recovery=method)
+            # An ONNX file stores equal tensors once, and recovery has made some of them differ.
+            reserve = max(reserve + 1, after.bytes - result.after.bytes)
+
+    @_plain_modes()
+    def cut(self, request: Request, fold: bool = True, reserve: int = 0) -> PruneResult:
+        """A checked cut, not recovered, that leaves `reserve` bytes of a size budget free.
+
+        Turn `fold` off for an untrained model, whose removed channels emit nothing worth keeping.
+        """
+        model, example, analysis = self.model, self._example, self._analysis
+        criterion = request.methods(self._data is not None)[0]
+        size_of, before = (
+            (tensor_bytes, self._whole) if request.max_size is None else (self._file_size, self.whole_file)
         )
+        budget = request.budget(before)
+        if request.has_budget and budget.load(before) <= 1:
+            raise NothingCutError(
+                f"Nothing to cut: at {budget.describe(before)} the model is already within {budget.describe()}."
+            )
 
-    if keep.all():
-        raise NothingCutError(f"The cut removes no channel. {_why_nothing(graph, gates, request)}")
-    if batches:
-        recalibrate(smaller, batches)
-    widths = {name: (len(ids), int(keep[ids].sum())) for name, ids in graph.producers.items()}
-    warnings = [
-        f"{name} loses over {_COLLAPSE:.0%} of its channels: {new} of {old} remain. Protect it if accuracy suffers."
-        for name, (old, new) in widths.items()
-        if old - new > _COLLAPSE * old
-    ]
-    if request.has_budget and budget.load(after) < 1 - TOLERANCE:
-        warnings.append(f"No cut lands closer to {budget.describe()} than {budget.describe(after)}.")
-    if obstacles := _obstacles(graph):
-        warnings.append(f"Some channels cannot be cut.{obstacles}")
-    return PruneResult(smaller, plan, graph, before, after, widths, tuple(warnings))
+        # File headers and folded biases cost what the prediction does not know of: measure them, and plan again.
+        unforeseen = dict.fromkeys(METRICS, 0)
+        corrections = 0
+        while True:
+            graph = analysis.graph
+            predict = CostModel(model, example, graph)
+            gates, scores = self._gates(request), self.scores(request)
+            if request.has_budget:
+                room = Budget({key: limit - unforeseen[key] for key, limit in budget.limits.items()})
+                keep = for_budget(graph, scores, request, room, predict, criterion in FROM_DATA)
+            else:
+                keep = for_selector(graph, gates, scores, request)
+            if not analysis.accepts(keep):
+                self._scores.clear()  # the graph has changed, and its channels have new numbers
+                continue
+            smaller, plan = cut_and_fold(model, example, graph, keep, gates if fold else np.full_like(gates, np.inf))
+            predicted = predict(keep)
+            after = Cost(count_params(smaller), predicted.macs, size_of(smaller))
+            if not request.has_budget:
+                break
+            expected = replace(after, bytes=after.bytes + reserve)
+            load = budget.load(expected)
+            found = {key: expected.as_dict()[key] - predicted.as_dict()[key] for key in METRICS}
+            if load > 1 and room.load(predicted) > 1:
+                raise UnreachableBudgetError(
+                    f"The budget of {budget.describe()} is out of reach. The smallest reachable is "
+                    f"{budget.describe(expected)}.{_obstacles(graph)}"
+                )
+            corrections += 1
+            if load <= 1 and (load >= 1 - TOLERANCE or found == unforeseen or corrections >= _CORRECTIONS):
+                break
+            unforeseen = (
+                found if corrections == 1 or load <= 1 else {key: max(found[key], unforeseen[key]) for key in found}
+            )
 
-
-def _rank(model: nn.Module, graph: ChannelGraph, request: Request) -> tuple[Scores, Scores]:
-    """Gates and scores, infinite for protected channels."""
-    tensors = stored_tensors(model)
-    for name in {name for name, _ in graph.stored} & {name for name, _ in model.named_parameters()}:
-        if tensors[name].isnan().any():
-            raise SlimcutError(f"{name} holds NaN, so channels cannot be ranked. Did training diverge?")
-    if request.threshold is not None and not (gammas(model) and gamma_channels(graph)):
-        raise SlimcutError(
-            "A threshold compares BatchNorm scales (gamma), but the model has no BatchNorm with a scale. If it was "
-            "fused, prune the unfused model; or use a ratio or a budget, which fall back on weight norms."
+        if keep.all():
+            raise NothingCutError(f"The cut removes no channel. {_why_nothing(graph, gates, request)}")
+        widths = {name: (len(ids), int(keep[ids].sum())) for name, ids in graph.producers.items()}
+        warnings = [
+            f"{name} loses over {_COLLAPSE:.0%} of its channels: {new} of {old} remain. Protect it if accuracy suffers."
+            for name, (old, new) in widths.items()
+            if old - new > _COLLAPSE * old
+        ]
+        if request.has_budget and budget.load(expected) < 1 - TOLERANCE:
+            warnings.append(f"No cut lands closer to {budget.describe()} than {budget.describe(after)}.")
+        if obstacles := _obstacles(graph):
+            warnings.append(f"Some channels cannot be cut.{obstacles}")
+        removed = float(1 - keep[np.isfinite(scores) & ~graph.pinned].mean())
+        return PruneResult(
+            smaller, plan, graph, before, after, widths, removed, criterion, "none", smaller, tuple(warnings)
         )
-    gates = channel_gates(graph, tensors, exact=request.threshold is not None)
-    scores = channel_scores(graph, tensors, gates)
-    spared = protected(graph, request.protect)
-    return np.where(spared, np.inf, gates), np.where(spared, np.inf, scores)
-
-
-def _by_budget(graph: ChannelGraph, scores: Scores, request: Request, room: Budget, predict: CostModel) -> Mask:
-    for multiple in (request.round_to,) if request.round_to else _MULTIPLES:
-        steps = order_steps(graph, scores, multiple, adaptive=not request.round_to, even=request.scope == "layer")
-        keep = land(steps, lambda trial: room.load(predict(trial)))
-        if 1 - TOLERANCE * 2 / 3 <= room.load(predict(keep)) <= 1:
-            break
-    return keep
-
-
-def _by_selector(graph: ChannelGraph, gates: Scores, scores: Scores, request: Request) -> Mask:
-    round_to = request.round_to or 1
-    shares = request.shares()
-    if shares is None:
-        return by_threshold(graph, gates, request.threshold or 0, round_to)
-    if isinstance(shares, dict):
-        return by_ratios(graph, scores, named_shares(graph, shares), round_to)
-    free = np.isfinite(scores) & ~graph.pinned
-    sets = (
-        [group.ids[free[group.ids]] for group in graph.groups] if request.scope == "layer" else [np.flatnonzero(free)]
-    )
-    return by_ratios(graph, scores, [(ids, shares) for ids in sets], round_to)
 
 
 def _obstacles(graph: ChannelGraph) -> str:

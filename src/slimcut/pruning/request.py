@@ -4,8 +4,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from slimcut.errors import SlimcutError
-from slimcut.pruning.budget import Amount
+from slimcut.pruning.budget import Amount, Budget
+from slimcut.pruning.costs import Cost
+from slimcut.pruning.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.units import parse_share
+
+RECOVERIES = ("refit", "bn", "none")
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,8 @@ class Request:
     scope: str = "global"
     protect: Sequence[str] = ()
     round_to: int | None = None
+    criterion: str | None = None
+    recovery: str | None = None
 
     def __post_init__(self) -> None:
         if self.has_budget + (self.ratio is not None) + (self.threshold is not None) != 1:
@@ -31,6 +37,11 @@ class Request:
             raise SlimcutError(f"The threshold must be a number above 0, such as 0.01, not {self.threshold!r}.")
         if self.round_to is not None and not (isinstance(self.round_to, int) and self.round_to >= 1):
             raise SlimcutError(f"Widths are rounded to a whole number from 1 up, not {self.round_to!r}.")
+        for name, known in (("criterion", (*FROM_DATA, *FROM_WEIGHTS)), ("recovery", RECOVERIES)):
+            if getattr(self, name) not in (*known, None):
+                raise SlimcutError(f"The {name} is one of {', '.join(known)}, not {getattr(self, name)!r}.")
+        if self.threshold is not None and self.criterion not in ("gamma", None):
+            raise SlimcutError(f"A threshold compares gammas. Give the {self.criterion} criterion a budget or a ratio.")
         if isinstance(self.protect, str):
             object.__setattr__(self, "protect", (self.protect,))
         self.shares()
@@ -38,6 +49,18 @@ class Request:
     @property
     def has_budget(self) -> bool:
         return (self.max_size, self.max_params, self.max_macs) != (None, None, None)
+
+    def budget(self, whole: Cost) -> Budget:
+        return Budget.parse(whole, self.max_size, self.max_params, self.max_macs)
+
+    def methods(self, has_data: bool) -> tuple[str, str]:
+        """The criterion and the recovery: as asked, or else the best that is possible."""
+        criterion = self.criterion or ("reconstruction" if has_data and self.threshold is None else "gamma")
+        recovery = self.recovery or ("refit" if has_data else "none")
+        if not has_data and (criterion in FROM_DATA or recovery != "none"):
+            needy = f"{criterion} criterion" if criterion in FROM_DATA else f"{recovery} recovery"
+            raise SlimcutError(f"The {needy} needs `data`: batches of inputs, with or without labels.")
+        return criterion, recovery
 
     def shares(self) -> float | dict[str, float] | None:
         """The ratio as numbers."""

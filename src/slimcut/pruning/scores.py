@@ -30,7 +30,7 @@ def channel_scores(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], gat
     scores: Scores = np.minimum(total / np.maximum(count, 1), gates)
     bare = (count == 0) & ~graph.pinned
     if bare.any():
-        norms = _squared_norms(graph, tensors)
+        norms = squared_norms(graph, tensors)
         known = np.sort(scores[(count > 0) & ~graph.pinned])
         for group in graph.groups:
             ids = group.ids[bare[group.ids]]
@@ -40,12 +40,17 @@ def channel_scores(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], gat
     return scores
 
 
-def _squared_norms(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor]) -> Scores:
+def squared_norms(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor]) -> Scores:
     """The squared norm of the weights that make each channel."""
     norms = np.zeros(len(graph.pin_of))
     calls = (layer_call(op) for trace in graph.traces for op in trace.ops if op.outputs)
-    for name, axis in {(call.weight, call.out_axis) for call in calls if call and not call.depthwise}:
-        ids, groups = graph.stored[name, axis]
-        blocks = tensors[name].detach().float().square().chunk(groups)
-        np.add.at(norms, ids, magnitudes(torch.cat([block.movedim(axis, 0).flatten(1).sum(1) for block in blocks])))
+    for name, axis in sorted({(call.weight, call.out_axis) for call in calls if call and not call.depthwise}):
+        norms += per_channel(graph, name, axis, tensors[name].float().square())
     return norms
+
+
+def per_channel(graph: ChannelGraph, weight: str, axis: int, values: torch.Tensor) -> Scores:
+    """Sum values that are shaped like a weight, by the channel that they belong to on this axis."""
+    ids, groups = graph.stored[weight, axis]
+    sums = torch.cat([block.movedim(axis, 0).flatten(1).sum(1) for block in values.detach().float().chunk(groups)])
+    return np.bincount(ids, sums.cpu().numpy(), len(graph.pin_of)).astype(float)

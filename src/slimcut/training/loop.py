@@ -17,15 +17,18 @@ from torch import nn
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import BatchNorm
 from slimcut.graph.example import tensors_in
+from slimcut.graph.layout import set_format, use_fast_format
 from slimcut.graph.state import batch_norms
 from slimcut.progress import log, progress_bar
+from slimcut.training.distillation import Teacher
 from slimcut.training.freezing import first_blocks
-from slimcut.training.layout import set_format, use_fast_format
 from slimcut.training.schedule import Schedule
 from slimcut.training.sparsity import NEAR_ZERO, Penalty, gamma_magnitudes, share_near_zero
 from slimcut.units import format_duration
 
 _AUXILIARY_WEIGHT = 0.3  # for extra heads that run only in training, as in GoogLeNet
+_TEACHER_BATCHES = 4  # on which its feature maps are matched to the student's
+_MOST_GRADIENT = 10.0
 _HEARTBEAT = 120  # seconds without a line after which a long epoch says where it is
 
 
@@ -49,16 +52,19 @@ class Epoch:
 
 
 class _Stepper:
-    """A model in training: its optimiser and its frozen layers."""
+    """A model in training: its optimiser, its frozen layers and its teacher."""
 
-    def __init__(self, model: nn.Module, schedule: Schedule, frozen: set[str], device: torch.device) -> None:
-        self.model, self.schedule, self.device = model, schedule, device
+    def __init__(
+        self, model: nn.Module, schedule: Schedule, frozen: set[str], device: torch.device, teacher: Teacher | None
+    ) -> None:
+        self.model, self.schedule, self.device, self._teacher = model, schedule, device, teacher
         self._frozen_norms = [
             module
             for name, module in model.named_modules()
             if isinstance(module, BatchNorm) and f"{name}.running_mean" in frozen
         ]
-        in_norms = {parameter for norm in batch_norms(model) for parameter in norm.parameters(recurse=False)}
+        self._norms = batch_norms(model)
+        in_norms = {parameter for norm in self._norms for parameter in norm.parameters(recurse=False)}
         trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if not trainable:
             raise SlimcutError("Every parameter of the model is frozen, so there is nothing to train.")
@@ -69,30 +75,41 @@ class _Stepper:
         nesterov = schedule.nesterov and schedule.momentum > 0
         self._optimiser = torch.optim.SGD(groups, schedule.lr, schedule.momentum, nesterov=nesterov, foreach=True)
 
-    def train_mode(self) -> None:
-        self.model.train()
-        for norm in self._frozen_norms:
-            norm.training = False
+    def _pace(self, done: float, total_steps: float) -> bool:
+        """Set the rate and the BatchNorms' modes. Returns whether they all stand still."""
+        schedule = self.schedule
+        self.lr, still = schedule.gentle_rate(done, total_steps) if self._teacher else (schedule.rate(done), False)
+        for group in self._optimiser.param_groups:
+            group["lr"] = self.lr
+        for norm in self._norms:
+            norm.training = not still and norm not in self._frozen_norms
+        return still
 
     def step(
-        self, images: torch.Tensor, labels: torch.Tensor, done: float, penalise: Callable[[], None]
+        self, images: torch.Tensor, labels: torch.Tensor, done: float, total_steps: float, penalise: Callable[[], None]
     ) -> torch.Tensor:
         """Returns the batch's loss and accuracy."""
-        for group in self._optimiser.param_groups:
-            group["lr"] = self.schedule.rate(done)
-        labels = labels.to(self.device)
-        logits, *auxiliary = tensors_in(self.model(images.to(self.device)))
+        still = self._pace(done, total_steps)
+        images, labels = images.to(self.device), labels.to(self.device)
+        result, taught = self._teacher.compare(images) if self._teacher else (self.model(images), None)
+        logits, *auxiliary = tensors_in(result)
         loss = F.cross_entropy(logits, labels, label_smoothing=self.schedule.label_smoothing)
+        if taught is not None:
+            loss = loss.lerp(taught, self.schedule.distill)
         extra = sum(F.cross_entropy(each, labels) for each in auxiliary if each.shape == logits.shape)
         self._optimiser.zero_grad()
         (loss + _AUXILIARY_WEIGHT * extra).backward()
         penalise()
+        if still:  # nothing else holds the activations in range
+            nn.utils.clip_grad_norm_(self.model.parameters(), _MOST_GRADIENT)
         self._optimiser.step()
         return torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
 
 
 @contextmanager
-def _training(model: nn.Module, data: TrainingData, schedule: Schedule, device: torch.device) -> Iterator[_Stepper]:
+def _training(
+    model: nn.Module, data: TrainingData, schedule: Schedule, device: torch.device, unpruned: nn.Module | None = None
+) -> Iterator[_Stepper]:
     """Move the model to the device in its fastest layout; afterwards it is back on the CPU, in eval mode."""
     example = next(iter(data.shuffled(2, False, 0)))[0]
     frozen = first_blocks(model, example, schedule.freeze)
@@ -101,7 +118,12 @@ def _training(model: nn.Module, data: TrainingData, schedule: Schedule, device: 
     for parameter in thawed:
         parameter.requires_grad_(False)
     try:
-        yield _Stepper(model.to(device), schedule, frozen, device)
+        model.to(device)
+        teacher = None
+        if unpruned is not None and schedule.distill:
+            batches = [images for images, _ in islice(data.shuffled(schedule.batch_size, False, 0), _TEACHER_BATCHES)]
+            teacher = Teacher(unpruned, model, batches, device)
+        yield _Stepper(model, schedule, frozen, device, teacher)
     finally:
         model.zero_grad()
         set_format(model.cpu().eval(), torch.contiguous_format)
@@ -118,14 +140,16 @@ def train(
     seconds: float | None = None,
     label: str = "train",
     sparsity: float = 0.5,
+    teacher: nn.Module | None = None,
 ) -> list[Epoch]:
     """Train in place, for `schedule.epochs`; or, given `seconds`, until then or `schedule.max_epochs`.
 
     The schedule follows whichever of the two is further along, so it always runs to its end.
     `sparsity` is the share of gammas that an automatic penalty should bring to zero.
+    `teacher` is the model to distil from, if the schedule does.
     """
     per_epoch = data.steps(schedule.batch_size)
-    most_steps = per_epoch * (schedule.epochs if seconds is None else max(schedule.epochs, schedule.max_epochs))
+    most_steps = per_epoch * schedule.most_epochs(seconds is not None)
     history: list[Epoch] = []
     start = spoke = time.monotonic()
     steps, done = 0, 0.0
@@ -133,16 +157,14 @@ def train(
     def time_left() -> str:
         return format_duration((time.monotonic() - start) * (1 - done) / done)
 
-    with _training(model, data, schedule, device) as stepper, progress_bar(label) as advance:
+    with _training(model, data, schedule, device, teacher) as stepper, progress_bar(label) as advance:
         penalty = Penalty(model, schedule, sparsity)
         while done < 1:
-            stepper.train_mode()
+            model.train()
             totals, first = torch.zeros(2, device=device), steps
             for images, labels in data.shuffled(schedule.batch_size, schedule.flip, schedule.shift):
-                lr = schedule.rate(done)
-                totals += stepper.step(
-                    images, labels, done, partial(penalty.apply, done, steps / done if done else most_steps)
-                )
+                total_steps = steps / done if done else most_steps
+                totals += stepper.step(images, labels, done, total_steps, partial(penalty.apply, done, total_steps))
                 steps += 1
                 done = min(1, max(steps / most_steps, (time.monotonic() - start) / seconds if seconds else 0))
                 advance(done)
@@ -160,7 +182,7 @@ def train(
                 train_accuracy=accuracy,
                 val_accuracy=validate(model),
                 near_zero=share_near_zero(gamma_magnitudes(model)),
-                lr=lr,
+                lr=stepper.lr,
                 l1=penalty.strength,
                 seconds=time.monotonic() - start,
                 advice=penalty.advice(done),
@@ -180,9 +202,9 @@ def seconds_per_epoch(model: nn.Module, data: TrainingData, schedule: Schedule, 
     """Time a few steps on a copy, without disturbing the random state."""
     times = []
     with torch.random.fork_rng(devices=()), _training(copy.deepcopy(model), data, schedule, device) as stepper:
-        stepper.train_mode()
+        stepper.model.train()
         for images, labels in islice(data.shuffled(schedule.batch_size, schedule.flip, schedule.shift), 4):
             start = time.monotonic()
-            stepper.step(images, labels, 0, lambda: None).tolist()
+            stepper.step(images, labels, 0, 1, lambda: None).tolist()
             times.append(time.monotonic() - start)
     return min(times) * data.steps(schedule.batch_size)

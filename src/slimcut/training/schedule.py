@@ -6,6 +6,8 @@ from typing import Literal
 
 from slimcut.errors import SlimcutError
 
+_LOW_RATE = 0.1  # of the peak
+
 
 @dataclass(frozen=True)
 class Schedule:
@@ -27,6 +29,8 @@ class Schedule:
     l1: float | Literal["auto"]
     l1_after: float  # epochs without the penalty
     freeze: int  # conv blocks
+    distill: float  # the share of the loss that comes from the teacher, if there is one
+    full_rate_steps: int  # with a teacher, a stage of fewer steps runs at a lower rate; 0 turns this off
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -35,14 +39,30 @@ class Schedule:
         for name in ("momentum", "warmup", "label_smoothing", "shift"):
             if getattr(self, name) >= (0.5 if name == "shift" else 1):
                 raise SlimcutError(f"{name} must be under {0.5 if name == 'shift' else 1}, not {getattr(self, name)}.")
+        if self.distill > 1:
+            raise SlimcutError(f"distill is a share from 0 to 1, not {self.distill}.")
         if self.batch_size < 2 or not self.lr:
             raise SlimcutError("batch_size must be at least 2, for BatchNorm, and lr must be above 0.")
+
+    def most_epochs(self, timed: bool) -> int:
+        return max(self.epochs, self.max_epochs) if timed else self.epochs
 
     def rate(self, done: float) -> float:
         rising = min(1, 0.01 + done / self.warmup) if self.warmup else 1
         if self.decay == "cosine":
             return self.lr * rising * (1 + math.cos(math.pi * done)) / 2
         return self.lr * rising * 0.1 ** sum(done * self.epochs >= milestone - 1e-9 for milestone in self.milestones)
+
+    def gentle_rate(self, done: float, total_steps: float) -> tuple[float, bool]:
+        """The rate for a model that starts near its best, and whether BatchNorm's statistics should stand still.
+
+        A short stage has no time to repair what a high rate breaks. At a low rate, the noise of batch statistics
+        costs more than a step gains.
+        """
+        if not self.full_rate_steps:
+            return self.rate(done), False
+        rate = self.rate(done) * min(1, max(_LOW_RATE, total_steps / self.full_rate_steps))
+        return rate, rate <= _LOW_RATE * self.lr * 1.001
 
     def penalised(self, done: float) -> bool:
         return bool(self.l1) and done * self.epochs >= self.l1_after - 1e-9

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import accuracy, latencies_ms
 from slimcut.deploy.onnx_file import OnnxModel, require_same_outputs, to_onnx
 from slimcut.pruning.costs import count_params, macs_on
+from slimcut.workflow.job import Job
 from slimcut.workflow.store import load, save
 
 
@@ -46,3 +48,15 @@ def with_latencies(models: Sequence[Accepted], image: torch.Tensor) -> list[dict
     """Each model's figures with its latency on one image, all timed side by side."""
     times = latencies_ms([partial(each.runtime, image) for each in models])
     return [{**each.figures, "latency_ms": time} for each, time in zip(models, times, strict=True)]
+
+
+def measure_before(job: Job, model: nn.Module) -> Accepted:
+    with TemporaryDirectory() as folder:
+        before = accept(model, job.uncut, Path(folder, "model.safetensors"), Path(folder, "model.onnx"), job.reported)
+    chance = 1 / len(job.card.classes or "?")
+    if job.card.trained and before.figures["accuracy"] < chance + 0.05 * (1 - chance):
+        job.warn(
+            f"The model scores {before.figures['accuracy']:.1%} before any cut, which is near chance. "
+            f"Check --mean, --std, --image-size and the order of the classes."
+        )
+    return before

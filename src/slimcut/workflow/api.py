@@ -16,9 +16,9 @@ from slimcut.deploy.onnx_file import to_onnx
 from slimcut.errors import ExportError
 from slimcut.graph.example import call, tensors_in
 from slimcut.graph.state import copy_with
-from slimcut.pruning import prune as pruning
 from slimcut.pruning.budget import Amount
 from slimcut.pruning.costs import count_params, macs_on
+from slimcut.pruning.prune import Pruner, PruneResult
 from slimcut.pruning.request import Request
 from slimcut.workflow.inputs import ModelOptions, open_model
 from slimcut.workflow.store import file_size, to_bytes, updated
@@ -37,8 +37,11 @@ def prune(
     protect: Sequence[str] = (),
     round_to: int | None = None,
     data: Iterable[Any] | None = None,
+    criterion: str | None = None,
+    recovery: str | None = None,
+    calibration: int | None = None,
     unused: Collection[str] = (),
-) -> pruning.PruneResult:
+) -> PruneResult:
     """Return a smaller, checked copy of `model`, for a budget, a ratio or a threshold. See docs/python.md."""
 
     def size(candidate: nn.Module) -> int:
@@ -47,8 +50,8 @@ def prune(
         except ExportError:  # then safetensors is the only file there can be
             return len(to_bytes(candidate))
 
-    request = Request(max_size, max_params, max_macs, ratio, threshold, scope, protect, round_to)
-    return pruning.prune(model, example, request, data, unused, size)
+    request = Request(max_size, max_params, max_macs, ratio, threshold, scope, protect, round_to, criterion, recovery)
+    return Pruner(model, example, data, calibration, unused, size).prune(request)
 
 
 @dataclass(frozen=True)

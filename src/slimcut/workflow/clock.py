@@ -2,13 +2,25 @@
 
 from dataclasses import dataclass
 
+from slimcut.progress import log
+from slimcut.pruning.criteria import FROM_DATA
+from slimcut.units import format_duration
 from slimcut.workflow.job import Job
 
 AUTO_LIMIT = 3600.0  # seconds, for time = "auto"
 _INFERENCE = 0.4  # of the time that a training step takes on the same images
+_SCORING, _REFIT = 1.2, 1.5  # likewise
+_CUTS_SHARE, _LEAST_CALIBRATION = 0.3, 128  # of the whole time; images
 _MARGIN = 0.01  # of the whole time, for a machine that gets busier
 _LEAST = 1.0  # seconds that a stage gets, however late the run is
 _CLOSING = 3.0  # seconds to time the models and write the result
+
+
+def time_limit(job: Job, epoch: float, estimate: float) -> float | None:
+    """The limit for a command that would take `estimate` seconds without one. Says how long it will take."""
+    limit = AUTO_LIMIT if job.recipe.time == "auto" and estimate > AUTO_LIMIT else job.recipe.seconds
+    log.info(f"Estimated time: {format_duration(min(estimate, limit or estimate))}, at about {epoch:.1f} s an epoch.")
+    return limit
 
 
 @dataclass(frozen=True)
@@ -22,10 +34,29 @@ class Clock:
     def scoring(self, images: int) -> float:
         return _INFERENCE * self.epoch * images / len(self.job.training)
 
+    def _calibrating(self) -> float:
+        """Seconds that scoring and recovery take for each calibration image."""
+        settings = self.job.recipe.prune
+        criterion, recovery = settings.request(**settings.selector or {"ratio": 0.5}).methods(has_data=True)
+        return (
+            (_SCORING * (criterion in FROM_DATA) + _REFIT * (recovery == "refit")) * self.epoch / len(self.job.training)
+        )
+
+    def ration_calibration(self, cuts: int) -> None:
+        """On a short clock, calibrate on fewer images, unless the user has said how many."""
+        if self.limit and self._calibrating() and self.job.recipe.prune.calibration is None:
+            affordable = int(_CUTS_SHARE * self.limit / (cuts * self._calibrating()))
+            self.job.calibration = min(self.job.calibration, max(affordable, _LEAST_CALIBRATION))
+
     def overhead(self, rounds: int, exports: int) -> float:
         """The work outside the training loops: this stage's scoring, `rounds` further cuts, and `exports` files."""
         stage = self.scoring(len(self.job.reported) + len(self.job.validation))
-        cut = self.planning + stage + self.scoring(2 * len(self.job.validation))
+        cut = (
+            self.planning
+            + self._calibrating() * self.job.calibration
+            + stage
+            + self.scoring(2 * len(self.job.validation))
+        )
         return _CLOSING + stage + rounds * (cut + stage) + exports * (1.5 * self.export + stage)
 
     def allot(self, share: float, rounds: int, exports: int) -> float | None:

@@ -8,11 +8,20 @@ from typing import Any
 from slimcut.deploy.files import write_atomically
 from slimcut.errors import SlimcutError
 
-_STAGE_FILES = ("sparse.safetensors", "round*-cut.safetensors", "round*-tuned.safetensors", "round*-plan.json")
+_OWN_FILES = (
+    *("config.json", "result.json", "model.safetensors", "model.unpruned.safetensors", "model.onnx"),
+    *("stages/sparse.safetensors", "stages/round*-cut.safetensors", "stages/round*-tuned.safetensors"),
+    *("stages/round*-plan.json", "sweep.csv", "plots/sweep.png", "levels/remove-*.safetensors", "levels/remove-*.onnx"),
+)
+
+
+def unpruned_beside(model: Path) -> Path:
+    """Where a cut that has not been fine-tuned keeps the model that it came from, for `finetune` to distil from."""
+    return model.with_suffix(".unpruned.safetensors")
 
 
 class RunFolder:
-    """`out` is a folder. For a single stage it may be the model file itself, and then nothing else is written."""
+    """`out` is a folder. For a single stage it may be the model file itself, and then no records are written."""
 
     def __init__(
         self, out: Path, suffixes: tuple[str, ...], overwrite: bool, inputs: Iterable[Path | str | None]
@@ -20,17 +29,20 @@ class RunFolder:
         out = out.expanduser()
         self.single = out.suffix.lower() in (".safetensors", ".onnx")
         if self.single and suffixes != (out.suffix.lower(),):
-            raise SlimcutError(f"This command writes {' and '.join(suffixes)} files, so --out cannot be {out}.")
+            raise SlimcutError(
+                f"This command writes {' and '.join(suffixes) or 'several'} files, so --out cannot be {out}."
+            )
         self.root = out.parent if self.single else out
         self.models = {suffix: out if self.single else out / f"model{suffix}" for suffix in suffixes}
-        self._keeps_records = not self.single and ".safetensors" in suffixes
+        self._keeps_records = not self.single and suffixes != (".onnx",)
         nearest = next(folder for folder in (self.root, *self.root.absolute().parents) if folder.exists())
         if not nearest.is_dir():
             raise SlimcutError(f"--out must be a folder, but {nearest} is a file.")
         planned = list(self.models.values())
         if self._keeps_records:
-            planned += [self.root / name for name in ("config.json", "result.json", "model.onnx")]
-            planned += [path for pattern in _STAGE_FILES for path in (self.root / "stages").glob(pattern)]
+            planned += [path for pattern in _OWN_FILES for path in self.root.glob(pattern)]
+        elif ".safetensors" in suffixes:
+            planned.append(unpruned_beside(out))
         self._stale = [path for path in dict.fromkeys(planned) if path.exists()]
         read = {Path(each).expanduser().resolve() for each in inputs if each}
         for path in self._stale:
@@ -42,8 +54,8 @@ class RunFolder:
     def begin(self, config: dict[str, Any]) -> None:
         """Call once the input is known to be good: until then, an earlier run's files stay."""
         self.write_json("config.json", config)
-        for path in self._stale if self._keeps_records else ():
-            if path.name != "config.json":
+        for path in self._stale:
+            if path.name != "config.json" and (self._keeps_records or path not in self.models.values()):
                 path.unlink()
 
     def write(self, name: str, content: bytes) -> str | None:

@@ -12,7 +12,8 @@ from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
 from slimcut.graph.record import record_eval
 from slimcut.models.factory import from_factory
-from slimcut.models.heads import find_heads, resize_heads
+from slimcut.models.heads import find_heads, keep_rows, resize_heads
+from slimcut.models.imagenet import imagenet_rows
 from slimcut.models.lookup import build, is_architecture
 from slimcut.models.weights import load_weights, read_weights
 from slimcut.progress import log
@@ -117,7 +118,7 @@ def example_for(card: Card) -> torch.Tensor:
     return torch.randn(2, len(card.mean or IMAGENET_MEAN), size, size, generator=torch.Generator().manual_seed(0))
 
 
-def fit_head(model: nn.Module, classes: tuple[str, ...]) -> bool:
+def match_head(model: nn.Module, classes: tuple[str, ...]) -> bool:
     """Give the model one output for each class. Returns whether that took a new, untrained head."""
     example = example_for(card_of(model))
     shapes = [value.shape for value in record_eval(model, example).outputs]
@@ -126,14 +127,22 @@ def fit_head(model: nn.Module, classes: tuple[str, ...]) -> bool:
             f"The command line trains classifiers, but this model's outputs have the shapes {shapes}. "
             f"Use slimcut.prune from Python for other models."
         )
-    new = shapes[0][1] != len(classes)
-    if new:
-        heads = find_heads(model, example)
-        widths = {name: len(getattr(model.get_submodule(name), "weight", ())) for name in heads}
-        resize_heads(model, {name: len(classes) for name, width in widths.items() if width == shapes[0][1]})
+    outputs, card = shapes[0][1], card_of(model)
+    rows = imagenet_rows(classes, outputs) if card.trained and not card.classes else None
+    if rows or outputs != len(classes):
+        heads = [
+            name
+            for name in find_heads(model, example)
+            if len(getattr(model.get_submodule(name), "weight", ())) == outputs
+        ]
+        if rows:
+            log.info(f"The class folders are WordNet ids, so the model keeps its own classifier for those {len(rows)}.")
+            keep_rows(model, heads, rows)
+        else:
+            resize_heads(model, dict.fromkeys(heads, len(classes)))
         if record_eval(model, example).outputs[0].shape[1] != len(classes):
             raise SlimcutError(
                 f"The model has {shapes[0][1]} outputs, and cannot be given {len(classes)} for this data."
             )
     with_card(model, replace(card_of(model), classes=classes))
-    return new
+    return not rows and outputs != len(classes)

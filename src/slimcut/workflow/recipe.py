@@ -11,11 +11,14 @@ from typing import Any, get_args, get_origin, get_type_hints
 from slimcut.errors import SlimcutError
 from slimcut.pruning.request import Request
 from slimcut.training.schedule import Schedule
-from slimcut.units import parse_duration, parse_share
+from slimcut.units import parse_duration, parse_points, parse_share
 
-SHIPPED = ("default", "vgg-cifar10", "demo")
+SHIPPED = ("default", "vgg-cifar10", "resnet18-imagenet100", "demo")
 _BUDGETS = ("max_size", "max_params", "max_macs")
 _SELECTORS = (*_BUDGETS, "ratio", "threshold")
+_ONE_OF = {"prune": (*_SELECTORS, "max_drop"), "sweep": ("remove_params", "remove_channels")}
+_TABLES = ("train", "prune", "finetune", "sweep")
+_DISTILLING: dict[str, Any] = {"distill": 0, "full_rate_steps": 0}
 
 Settings = Mapping[str, Any]
 
@@ -34,6 +37,10 @@ class Pruning:
     threshold: float | None = None
     round_to: int | None = None
     min_accuracy: float | str | None = None
+    max_drop: float | str | None = None
+    criterion: str | None = None
+    recovery: str | None = None
+    calibration: int | None = None
 
     def __post_init__(self) -> None:
         if self.rounds and (self.ratio is not None or self.threshold is not None):
@@ -42,8 +49,13 @@ class Pruning:
             raise SlimcutError("max_rounds and each round's ratio must be above 0, and protect_first 0 or more.")
         if self.floor is not None and not self.rounds:
             raise SlimcutError("An accuracy floor stops rounds of pruning. Add them, as in --rounds 30%,20%.")
-        if self.selector:
-            self.request()
+        if self.points is not None and (self.rounds or self.ratio is not None or self.threshold is not None):
+            raise SlimcutError(
+                "--max-drop finds its own cut. Combine it with a budget, not a ratio, threshold or rounds."
+            )
+        if self.calibration is not None and self.calibration < 1:
+            raise SlimcutError(f"Calibration needs at least 1 image, not {self.calibration}.")
+        self.request(**self.selector or {"ratio": 0.5})
 
     @property
     def selector(self) -> dict[str, Any]:
@@ -58,10 +70,36 @@ class Pruning:
     def floor(self) -> float | None:
         return None if self.min_accuracy is None else parse_share(self.min_accuracy, "the accuracy floor")
 
+    @property
+    def points(self) -> float | None:
+        return None if self.max_drop is None else parse_points(self.max_drop, "the accuracy drop")
+
     def request(self, **selector: Any) -> Request:
         """The recipe's cut, or another selector with the recipe's options."""
-        options = {"scope": self.scope, "protect": self.protect, "round_to": self.round_to}
+        options = {key: getattr(self, key) for key in ("scope", "protect", "round_to", "criterion", "recovery")}
         return Request(**{**options, **(selector or self.selector)})
+
+
+@dataclass(frozen=True)
+class Sweep:
+    train: bool  # whether sparse training comes first
+    remove_params: tuple[float | str, ...] | None = None
+    remove_channels: tuple[float | str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.remove_params is not None and self.remove_channels is not None:
+            raise SlimcutError("A sweep's levels are shares of the parameters or of the channels. Give only one list.")
+        if not self.levels or not self.levels[0]:
+            raise SlimcutError("A sweep needs levels above 0, such as 30%,50%,70%.")
+
+    @property
+    def unit(self) -> str:
+        return "params" if self.remove_channels is None else "channels"
+
+    @property
+    def levels(self) -> list[float]:
+        given = self.remove_params or self.remove_channels or ()
+        return sorted({round(parse_share(level, "a sweep's level"), 6) for level in given})
 
 
 @dataclass(frozen=True)
@@ -72,6 +110,7 @@ class Recipe:
     train: Schedule
     prune: Pruning
     finetune: Schedule
+    sweep: Sweep
 
     def __post_init__(self) -> None:
         if self.start_width not in ("auto", "full"):
@@ -89,9 +128,10 @@ class Recipe:
 
 
 _KEYS = {
-    "": {"time": str, "start_width": str, "time_share": float, "train": dict, "prune": dict, "finetune": dict},
-    "train": get_type_hints(Schedule),
+    "": {"time": str, "start_width": str, "time_share": float, **dict.fromkeys(_TABLES, dict)},
+    "train": {key: kind for key, kind in get_type_hints(Schedule).items() if key not in _DISTILLING},
     "prune": get_type_hints(Pruning),
+    "sweep": get_type_hints(Sweep),
     "finetune": {key: kind for key, kind in get_type_hints(Schedule).items() if not key.startswith("l1")},
 }
 
@@ -110,9 +150,10 @@ def load_recipe(name: str | None, flags: Settings, trained: bool = False) -> Rec
     }
     settings = _overlay(settings, _checked(given, "the options"))
     stages = {
-        "train": Schedule(**settings["train"]),
+        "train": Schedule(**settings["train"], **_DISTILLING),
         "prune": Pruning(**settings["prune"]),
         "finetune": Schedule(**settings["finetune"], l1=0.0, l1_after=0),
+        "sweep": Sweep(**settings["sweep"]),
     }
     return Recipe(**{**settings, **stages})
 
@@ -159,10 +200,12 @@ def _fits(value: Any, kind: Any) -> bool:
 
 def _overlay(base: Settings, top: Settings) -> dict[str, Any]:
     merged = {**base, **top}
-    for table in ("train", "prune", "finetune"):
+    for table in _TABLES:
         under, over = dict(base[table]), top.get(table, {})
-        if not over.keys().isdisjoint(_SELECTORS):  # a new way to choose replaces the old one
-            under = {key: value for key, value in under.items() if key not in _SELECTORS}
+        if not over.keys().isdisjoint(_ONE_OF.get(table, ())):  # a new way to choose replaces the old one
+            under = {key: value for key, value in under.items() if key not in _ONE_OF[table]}
+        if "lr" in over and table == "finetune":  # a rate that is asked for is used as it is
+            under["full_rate_steps"] = 0
         if "rounds" in over:
             under = {key: value for key, value in under.items() if key not in ("ratio", "threshold")}
         if "epochs" in over:  # the rest of the schedule keeps its shape, and no time limit stretches it further

@@ -12,13 +12,13 @@ from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import accuracy, latencies_ms
 from slimcut.deploy.onnx_file import OnnxModel, to_onnx
 from slimcut.errors import SlimcutError
+from slimcut.graph.layout import best_device
 from slimcut.pruning.analysis import analyze
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.training.layout import best_device
 from slimcut.training.sparsity import TOO_STRONG, TOO_WEAK, gamma_magnitudes, share_near_zero
 from slimcut.workflow.api import measure
 from slimcut.workflow.folder import RunFolder
-from slimcut.workflow.inputs import ModelOptions, complete, example_for, fit_head, open_model, settle_preprocessing
+from slimcut.workflow.inputs import ModelOptions, complete, example_for, match_head, open_model, settle_preprocessing
 from slimcut.workflow.job import score
 
 
@@ -77,7 +77,7 @@ def evaluate(options: ModelOptions, data: str) -> dict[str, Any]:
         model = open_model(options)
         dataset = open_data(data, card_of(model).classes)
         settle_preprocessing(model, options, dataset)
-        if fit_head(model, dataset.classes):
+        if match_head(model, dataset.classes):
             raise _wrong_outputs(dataset.classes)
         split, images = dataset.reported[0], Batches(dataset.reported[1], card_of(model))
         figures = asdict(measure(model, example_for(card_of(model))[:1]))

@@ -1,60 +1,100 @@
 """The commands that run one stage: train, prune and finetune."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from slimcut.card import card_of
 from slimcut.errors import SlimcutError
+from slimcut.graph.record import record_eval
 from slimcut.graph.state import copy_with
 from slimcut.progress import log
 from slimcut.training.loop import seconds_per_epoch
 from slimcut.training.schedule import Schedule
-from slimcut.units import format_duration
 from slimcut.workflow.api import measure
-from slimcut.workflow.clock import AUTO_LIMIT, Clock
+from slimcut.workflow.clock import Clock, time_limit
+from slimcut.workflow.cutting import cut, pruner_for, record_cut
+from slimcut.workflow.drop import overshoot, smallest_within
+from slimcut.workflow.fitting import finetune, fit
+from slimcut.workflow.folder import unpruned_beside
 from slimcut.workflow.job import Job, score
 from slimcut.workflow.store import load, save
 
 
 def train_stage(job: Job) -> dict[str, Any]:
-    return _fit(job, job.recipe.train, "sparse training")
+    clock = _begin(job, job.recipe.train)
+    given = copy_with(job.model, {})
+    before = score(given, job.reported, job.device)
+    job.record(fit(job, job.model, job.recipe.train, clock.allot(1, rounds=0, exports=0), "sparse training"))
+    return _conclude(job, given, before, job.model)
 
 
 def finetune_stage(job: Job) -> dict[str, Any]:
-    return _fit(job, job.recipe.finetune, "fine-tune")
+    teacher = _teacher(job)
+    clock = _begin(job, job.recipe.finetune)
+    before, start = (score(job.model, images, job.device) for images in (job.reported, job.validation))
+    stage = finetune(job, job.model, clock.allot(1, rounds=0, exports=0), "fine-tune", teacher, start)
+    job.record(stage)
+    return _conclude(job, job.model, before, stage.model)
 
 
-def _fit(job: Job, schedule: Schedule, name: str) -> dict[str, Any]:
+def _teacher(job: Job) -> nn.Module | None:
+    """The file that the user names, or else the one that the cut left beside MODEL."""
+    path, options = job.order.teacher, job.order.model
+    if not job.recipe.finetune.distill:
+        return None
+    if path is None:
+        path = unpruned_beside(Path(options.name).expanduser()) if options.is_saved_file else None
+        if path is None or not path.is_file():
+            log.info("There is no unpruned model beside MODEL to distil from, so labels alone are used. See --teacher.")
+            return None
+    teacher = load(path.expanduser(), job.uncut)
+    theirs, ours = card_of(teacher).preprocessing(), job.card.preprocessing()
+    for key in (key for key in ours if theirs[key] not in (None, ours[key])):
+        raise SlimcutError(
+            f"The teacher {path} and the model differ in their {key}. Name another, or pass --distill 0."
+        )
+    if record_eval(teacher, job.example).outputs[0].shape[1:] != (len(job.card.classes or ()),):
+        raise SlimcutError(f"The teacher {path} does not have one output for each class of the data.")
+    log.info(f"Distilling from {path}.")
+    return teacher
+
+
+def _begin(job: Job, schedule: Schedule) -> Clock:
     limit = job.recipe.seconds
     if limit == 0 or not schedule.epochs:
         raise SlimcutError("With no time or no epochs there is nothing to train.")
     epoch = seconds_per_epoch(job.model, job.training, schedule, job.device)
-    estimate = epoch * max(schedule.epochs, schedule.max_epochs if limit else 0)
-    if job.recipe.time == "auto" and estimate > AUTO_LIMIT:
-        limit = AUTO_LIMIT
-    log.info(f"Estimated time: {format_duration(min(estimate, limit or estimate))}, at about {epoch:.1f} s an epoch.")
+    limit = time_limit(job, epoch, epoch * schedule.most_epochs(bool(limit)))
     job.begin()
-    given = copy_with(job.model, {})
-    before = score(given, job.reported, job.device)
-    job.fit(job.model, schedule, Clock(job, limit, epoch, 0, 0).allot(1, rounds=0, exports=0), name)
-    return _conclude(job, given, before, job.model)
+    return Clock(job, limit, epoch, 0, 0)
 
 
 def prune_stage(job: Job) -> dict[str, Any]:
     settings = job.recipe.prune
     if settings.rounds:
         raise SlimcutError("`slimcut prune` makes one cut. Use `slimcut run` for rounds.")
-    job.require_head()
-    result = job.plan(job.model, settings.request())
+    request = settings.request(ratio=0.5) if settings.points and not settings.selector else settings.request()
+    tried = pruner_for(job, job.model, calibrated=False).cut(replace(request, criterion=None, recovery=None))
     job.begin()
-    job.cut(result)
-    return _conclude(job, job.model, score(job.model, job.reported, job.device), result.model)
+    if settings.points:
+        model, failure = smallest_within(job, job.model, request.budget(tried.before), None, None)
+    else:
+        stage, result = cut(job, pruner_for(job, job.model), request, "cut")
+        record_cut(job, stage, result)
+        model, failure = stage.model, None
+    save(job.model, unpruned_beside(job.folder.models[".safetensors"]))
+    before = score(job.model, job.reported, job.device)
+    return _conclude(job, job.model, before, model, failure or overshoot(job, before, job.stages[-1]["accuracy"]))
 
 
-def _conclude(job: Job, given: nn.Module, accuracy_given: float, model: nn.Module) -> dict[str, Any]:
+def _conclude(
+    job: Job, given: nn.Module, accuracy_given: float, model: nn.Module, failure: str | None = None
+) -> dict[str, Any]:
     path = job.folder.models[".safetensors"]
     save(model, path)
     before, after = (asdict(measure(each, job.example[:1])) for each in (given, load(path, job.uncut)))
-    before.update(accuracy=accuracy_given, trained=job.card.trained and not job.new_head)
-    return job.conclude(before=before, after={**after, "accuracy": job.stages[-1]["accuracy"]})
+    before.update(accuracy=accuracy_given, trained=job.card.trained)
+    return job.conclude(failure, before=before, after={**after, "accuracy": job.stages[-1]["accuracy"]})

@@ -1,0 +1,142 @@
+"""Draw calibration samples from the user's data, holding a bounded number of them however many there are."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, SequentialSampler
+
+from slimcut.errors import SlimcutError
+from slimcut.graph.example import batch_size, tensors_in
+
+_MOST_HELD, _MOST_HELD_VALUES = 2048, 170_000_000  # samples in memory, and the numbers in them
+_HELD_OUT = 1 / 9
+_BATCH, _BATCH_VALUES = 64, 1_300_000  # small enough for a backward pass
+
+
+def default_samples(example: Any) -> int:
+    """Small images have fewer positions to learn from, and cost less."""
+    return min(2048, max(1024, 50_000_000 // _values(example)))
+
+
+def _values(example: Any) -> int:
+    return max(1, sum(each.numel() for each in tensors_in(example)) // batch_size(example))
+
+
+class Calibration:
+    """`head` is the first samples and `held_out` a few more, both in small batches. `stream` goes on past the head.
+
+    `held_out` is empty if the data is a single sample, or a single batch that cannot be split.
+    """
+
+    def __init__(self, data: Iterable[Any], example: Any, samples: int | None = None) -> None:
+        if samples is not None and not (isinstance(samples, int) and samples >= 1):
+            raise SlimcutError(f"The number of calibration samples is a whole number from 1 up, not {samples!r}.")
+        self._data, self._example = _shuffled(data), example
+        self.samples = samples = samples or default_samples(example)
+        self._rest: Iterator[Any] | None = self._batches()
+        values = _values(example)
+        wanted = max(2, min(_MOST_HELD, _MOST_HELD_VALUES // values, round(samples / (1 - _HELD_OUT))))
+        first = list(take(self._rest, wanted))
+        if not first:
+            raise SlimcutError("`data` gave no batch. Pass a DataLoader or a list of batches, or leave it out.")
+        self._drawn = len(first)
+        self._surplus: list[Any] = []
+        size = max(1, min(_BATCH, _BATCH_VALUES // values, sum(map(batch_size, first)) // 8))
+        if _can_join(first):  # mixed, since a batch of one class would understate every variance
+            first = [sample for batch in first for sample in batch.split(1)]
+            first = [first[index] for index in _order(len(first))]
+            first, self._surplus = first[:wanted], first[wanted:]
+        held = max(round(_HELD_OUT * len(first)), len(first) > 1)
+        self.held_out, self.head = (list(joined(part, size)) for part in (first[:held], first[held:]))
+        self.count = sum(map(batch_size, self.head))
+
+    def _batches(self) -> Iterator[Any]:
+        device = next(tensors_in(self._example)).device
+        for item in self._data:
+            batch = _moved(_inputs(item, self._example), device)
+            tensors = list(tensors_in(batch))
+            if not tensors:
+                raise SlimcutError(f"`data` must give batches of tensors, not {type(batch).__name__}.")
+            if not all(each.isfinite().all() for each in tensors):
+                raise SlimcutError("A batch of `data` holds NaN or infinity.")
+            yield batch
+
+    def stream(self, size: int) -> Iterator[Any]:
+        """All the calibration samples, in batches of about `size`. A second call reads the data again."""
+        rest, self._rest = self._rest or islice(self._batches(), self._drawn, None), None
+        return joined(take(chain(self.head, self._surplus, rest), self.samples), size)
+
+
+def take(batches: Iterable[Any], samples: int) -> Iterator[Any]:
+    """The first batches that together hold this many samples."""
+    for batch in batches:
+        yield batch
+        samples -= batch_size(batch)
+        if samples <= 0:
+            return
+
+
+def joined(batches: Iterable[Any], size: int) -> Iterator[Any]:
+    """Tensors regrouped into batches of `size`, or under twice that at the end. Other batches pass as they are."""
+    pool: list[Any] = []
+    pooled = 0
+    for batch in batches:
+        if pool and not _can_join([pool[0], batch]):
+            yield torch.cat(pool)
+            pool, pooled = [], 0
+        if not _can_join([batch]):
+            yield batch
+            continue
+        pool += batch.split(1)
+        pooled += len(batch)
+        while pooled >= size + (size + 1) // 2:
+            yield torch.cat(pool[:size])
+            pool, pooled = pool[size:], pooled - size
+    if pool:
+        yield torch.cat(pool)
+
+
+def _can_join(batches: Sequence[Any]) -> bool:
+    return all(isinstance(batch, torch.Tensor) and batch.shape[1:] == batches[0].shape[1:] for batch in batches)
+
+
+def _order(count: int) -> list[int]:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0)).tolist()
+
+
+def _shuffled(data: Iterable[Any]) -> Iterable[Any]:
+    """Data is often sorted by class, and its first samples would then show only a few classes."""
+    if isinstance(data, torch.Tensor):
+        return [data[index : index + 1] for index in _order(len(data))]
+    if isinstance(data, Sequence):
+        return [data[index] for index in _order(len(data))]
+    if type(data) is DataLoader and isinstance(data.sampler, SequentialSampler) and data.batch_size:
+        return DataLoader(
+            data.dataset,
+            data.batch_size,
+            sampler=_order(len(data.sampler)),
+            num_workers=data.num_workers,
+            collate_fn=data.collate_fn,
+            worker_init_fn=data.worker_init_fn,
+            generator=torch.Generator().manual_seed(0),
+        )
+    return data
+
+
+def _inputs(item: Any, example: Any) -> Any:
+    if not isinstance(item, list | tuple):
+        return item
+    if isinstance(example, list | tuple):
+        inputs = item[0] if isinstance(item[0], list | tuple) else item
+        return tuple(inputs[: len(example)]) if isinstance(example, tuple) else list(inputs)
+    return item[0]
+
+
+def _moved(nest: Any, device: torch.device) -> Any:
+    if isinstance(nest, Mapping):
+        return {key: _moved(item, device) for key, item in nest.items()}
+    if isinstance(nest, list | tuple):
+        return type(nest)(_moved(item, device) for item in nest)
+    return nest.detach().to(device) if isinstance(nest, torch.Tensor) else nest

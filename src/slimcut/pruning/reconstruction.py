@@ -1,0 +1,163 @@
+"""Score each channel by how far the model's outputs move when it goes and its consumers are refitted."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.example import batch_size
+from slimcut.graph.flow import Ids
+from slimcut.graph.gates import Scores
+from slimcut.graph.layers import layer_call
+from slimcut.graph.layout import fast_copy
+from slimcut.graph.record import watch
+from slimcut.graph.state import stored_tensors
+from slimcut.graph.trace import Op
+from slimcut.progress import tracked
+from slimcut.pruning.calibration import Calibration, joined
+from slimcut.pruning.moments import Moments
+from slimcut.pruning.sensitivity import Sensitivity, Trial, measure_sensitivities
+from slimcut.pruning.surgeon import Reader, removal_errors
+from slimcut.pruning.unfolding import Unfolding, places_per_sample, rows_at, sample_places
+
+_TRIAL_SHARE = 0.4
+_SHRINKAGE = 0.1  # of the gradients' covariance toward its diagonal
+
+
+@dataclass
+class _Consumer:
+    unfolding: Unfolding
+    ids: Ids  # (parts, width)
+    precision: torch.Tensor
+    matrix: torch.Tensor  # (parts, outputs, columns)
+    trial_errors: torch.Tensor  # their covariance, as (parts, outputs, outputs)
+    trial: Trial
+    variance: float  # of its outputs
+
+
+def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, calibration: Calibration) -> Scores:
+    """Infinite for channels that the data says nothing about, and 0 for those that only train mode reads."""
+    model = fast_copy(model, example)
+    reads = {
+        call.weight: graph.stored[call.weight, call.in_axis].ids
+        for op in graph.traces[0].ops
+        if (call := layer_call(op)) and not call.depthwise
+    }
+    reads = {name: ids for name, ids in reads.items() if not graph.pinned[ids].all()}
+    # Sensitivity is measured on other samples than the covariance, so that it exposes a fit that only memorised.
+    split = len(calibration.head) * 3 // 4
+    first, second = calibration.head[: split or None], calibration.head[split:]
+    seen = _observe(
+        model, reads, joined(tracked(first, "covariances"), 4 * batch_size(first[0])), sum(map(batch_size, first))
+    )
+    tensors = stored_tensors(model)
+    consumers = {name: _consumer(*seen.pop(name), tensors[name], reads[name], graph) for name in list(seen)}
+    trials = {name: consumer.trial for name, consumer in consumers.items()}
+    _weigh(consumers, measure_sensitivities(model, trials, tracked(second, "sensitivities")))
+
+    scores = np.zeros(len(graph.pin_of))
+    for channels, places in tracked(_families(consumers, graph), "ranking"):
+        readers = [_reader(consumers[name], part, channels) for name, part in places]
+        scores[channels] = removal_errors(readers).numpy()
+    for name in reads.keys() - consumers.keys():
+        scores[reads[name]] = np.inf
+    return scores
+
+
+def _observe(
+    model: nn.Module, reads: Mapping[str, Ids], batches: Iterable[Any], samples: int
+) -> dict[str, tuple[Unfolding, Moments, list[torch.Tensor]]]:
+    """Each consumer's input moments, and the variance of each of its outputs in each batch."""
+    seen: dict[str, tuple[Unfolding, Moments, list[torch.Tensor]]] = {}
+
+    def intercept(op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
+        output, call = run(), layer_call(op)
+        if call and call.weight in reads and output.numel():
+            unfolding, moments, variances = seen.setdefault(call.weight, (Unfolding.of(op, call), Moments(), []))
+            places = sample_places(output, count * places_per_sample(unfolding.columns, samples), moments.rows)
+            patches = unfolding.patches(op, args[call.input_arg], output, places)
+            moments.add(patches, patches[:, :, :0])
+            spread = rows_at(output, places).var(0, correction=0)
+            variances[:] = [spread + sum(variances)]
+        return output
+
+    for batch in batches:
+        count = batch_size(batch)
+        watch(model, batch, intercept)
+    return seen
+
+
+def _consumer(
+    unfolding: Unfolding,
+    moments: Moments,
+    variances: list[torch.Tensor],
+    weight: torch.Tensor,
+    ids: Ids,
+    graph: ChannelGraph,
+) -> _Consumer:
+    """With a trial cut: the layer refitted without the inputs that it seems to need least."""
+    precision, matrix = moments.precision(), unfolding.matrix(weight).cpu().double()
+    ids = ids.reshape(len(matrix), -1)
+    variance = variances[0].cpu().double()
+    importance = unfolding.by_part(1 / (variance + 0.1 * variance.mean() + 1e-30)[None])[:, 0]
+    needs = (importance[:, :, None] * matrix.square()).sum(1) / precision.diagonal(dim1=1, dim2=2)
+    needs = needs.unflatten(1, (unfolding.taps, -1)).sum(1)
+    change, errors = torch.zeros_like(matrix), matrix.new_zeros(len(matrix), matrix.shape[1], matrix.shape[1])
+    for part, free in enumerate(~graph.pinned[ids]):
+        ranked = torch.from_numpy(np.flatnonzero(free))[needs[part][free].argsort()]
+        gone = _columns(unfolding, ranked[: max(1, round(_TRIAL_SHARE * len(ranked)))])
+        solved = torch.linalg.solve(precision[part][gone[:, None], gone], matrix[part][:, gone].T)
+        change[part], errors[part] = -solved.T @ precision[part][gone], matrix[part][:, gone] @ solved
+    shift = -unfolding.summed((moments.mean.cpu().double() @ change.mT)[:, 0]).to(weight.device, torch.float32)
+    trial = Trial(unfolding.write(matrix + change, weight.detach().clone()), shift)
+    return _Consumer(unfolding, ids, precision, matrix, errors, trial, float(variance.mean()))
+
+
+def _columns(unfolding: Unfolding, positions: torch.Tensor) -> torch.Tensor:
+    return (positions[:, None] + torch.arange(unfolding.taps) * unfolding.width).flatten()
+
+
+def _weigh(consumers: Mapping[str, _Consumer], found: Mapping[str, Sensitivity]) -> None:
+    """Scale each matrix so that the squared error of its outputs is the harm to the model's, and layers compare."""
+    per_relative_error = []
+    for name, sensitivity in found.items():
+        consumer = consumers[name]
+        gradients = sensitivity.gradients.cpu().double().repeat_interleave(consumer.unfolding.blocks, 0)
+        diagonal = gradients.diagonal(dim1=1, dim2=2)
+        diagonal += _SHRINKAGE * diagonal + 1e-3 * diagonal.mean() + 1e-300
+        predicted = float((gradients * consumer.trial_errors).sum())
+        # A trial that cut only dead channels shows nothing, and then the gradients have to speak alone.
+        scale = sensitivity.harm / predicted if sensitivity.harm > 0 and predicted > 0 else 1.0
+        consumer.matrix = scale**0.5 * torch.linalg.cholesky(gradients).mT @ consumer.matrix
+        per_relative_error.append(scale * float(diagonal.sum()) * consumer.variance)
+    for name in consumers.keys() - found.keys():  # taken to be as sensitive as the most sensitive of the others
+        consumer = consumers[name]
+        outputs = consumer.matrix.shape[:2].numel()
+        consumer.matrix *= (max(per_relative_error, default=1) / (outputs * consumer.variance + 1e-30)) ** 0.5
+
+
+def _families(consumers: Mapping[str, _Consumer], graph: ChannelGraph) -> list[tuple[Ids, list[tuple[str, int]]]]:
+    """Channels that the same parts of the same layers read equally often, with those layers and parts."""
+    read_by: dict[int, list[tuple[str, int, int]]] = defaultdict(list)
+    for name, consumer in consumers.items():
+        for part, ids in enumerate(consumer.ids):
+            channels, counts = np.unique(ids[~graph.pinned[ids]], return_counts=True)
+            for channel, count in zip(channels.tolist(), counts.tolist(), strict=True):
+                read_by[channel].append((name, part, count))
+    families: dict[tuple[tuple[str, int, int], ...], list[int]] = defaultdict(list)
+    for channel in sorted(read_by):
+        families[tuple(read_by[channel])].append(channel)
+    return [(np.array(channels), [place[:2] for place in places]) for places, channels in families.items()]
+
+
+def _reader(consumer: _Consumer, part: int, channels: Ids) -> Reader:
+    ids = consumer.ids[part]
+    positions = np.flatnonzero(np.isin(ids, channels))
+    columns = _columns(consumer.unfolding, torch.from_numpy(positions[np.argsort(ids[positions], kind="stable")]))
+    precision = consumer.precision[part][columns[:, None], columns]
+    return Reader(precision, consumer.matrix[part].T[columns], len(columns) // len(channels))

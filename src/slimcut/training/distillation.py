@@ -1,0 +1,87 @@
+"""Learn the unpruned model's softened outputs (Hinton et al., 2015) and feature maps (Romero et al., 2015)."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from slimcut.graph.example import tensors_in
+from slimcut.graph.layout import fast_copy
+from slimcut.graph.state import modes
+from slimcut.pruning.moments import Moments
+
+_TEMPERATURE = 4
+_MAPS = 2  # the last map of each of the last resolutions
+_MAP_WEIGHT = 5.0
+
+
+@contextmanager
+def _capturing(model: nn.Module, names: Sequence[str]) -> Iterator[dict[str, torch.Tensor]]:
+    """The last feature map that each of these modules gave, in the order in which they finished."""
+    maps: dict[str, torch.Tensor] = {}
+
+    def keep(name: str, _module: nn.Module, _args: Any, output: Any) -> None:
+        if isinstance(output, torch.Tensor) and output.ndim == 4 and output.shape[2:].numel() > 1:
+            maps.pop(name, None)
+            maps[name] = output
+
+    with ExitStack() as hooks:
+        for name in names:
+            hooks.enter_context(model.get_submodule(name).register_forward_hook(partial(keep, name)))
+        yield maps
+
+
+def _rows(feature_map: torch.Tensor) -> torch.Tensor:
+    return feature_map.movedim(1, -1).flatten(0, -2)
+
+
+class Teacher:
+    """The student's maps have fewer channels, so a linear map, fitted at the start, widens them to the teacher's."""
+
+    def __init__(self, model: nn.Module, student: nn.Module, batches: Sequence[torch.Tensor], device: torch.device):
+        self._model, self._student = fast_copy(model, batches[0][:2]).to(device), student
+        known = dict(model.named_modules())
+        shared = [name for name, _ in student.named_modules() if name in known]
+        ours, theirs = self._maps(batches[0][:2].to(device), shared)
+        ends = {
+            each.shape[2:]: name
+            for name, each in ours.items()
+            if name in theirs and theirs[name].shape[2:] == each.shape[2:]
+        }
+        moments = {name: Moments() for name in list(ends.values())[-_MAPS:]}
+        self._variances = dict.fromkeys(moments, 1e-12)
+        for batch in batches:
+            ours, theirs = self._maps(batch.to(device), list(moments))
+            for name, each in moments.items():
+                each.add(_rows(ours[name])[None].clone(), _rows(theirs[name])[None])
+                self._variances[name] += float(_rows(theirs[name]).var(0).mean()) / len(batches)
+        self._wideners = {
+            name: each.solve(ours[name].new_zeros(1, theirs[name].shape[1], ours[name].shape[1]))
+            for name, each in moments.items()
+        }
+
+    def _maps(self, images: torch.Tensor, names: Sequence[str]) -> list[dict[str, torch.Tensor]]:
+        found = []
+        for model in (self._student, self._model):
+            with torch.no_grad(), modes(model, train=False), _capturing(model, names) as maps:
+                model(images.clone())
+            found.append(maps)
+        return found
+
+    def compare(self, images: torch.Tensor) -> tuple[Any, torch.Tensor]:
+        """Run both models. Returns the student's result and its loss against the teacher."""
+        with torch.no_grad(), _capturing(self._model, list(self._wideners)) as theirs:
+            wanted = next(tensors_in(self._model(images.clone())))
+        with _capturing(self._student, list(self._wideners)) as ours:
+            result = self._student(images)
+        given, wanted = (F.log_softmax(each / _TEMPERATURE, 1) for each in (next(tensors_in(result)), wanted))
+        loss = _TEMPERATURE**2 * F.kl_div(given, wanted, reduction="batchmean", log_target=True)
+        for name in (name for name in self._wideners if name in ours):
+            matrix, intercept = self._wideners[name]
+            error = F.mse_loss(F.linear(_rows(ours[name]), matrix[0], intercept[0]), _rows(theirs[name]))
+            loss = loss + _MAP_WEIGHT * error / self._variances[name]
+        return result, loss

@@ -1,0 +1,52 @@
+"""A job's cuts: calibrated on its training images, and scored on its validation images."""
+
+import time
+from functools import partial
+
+from torch import nn
+
+from slimcut.data.batches import Mixed
+from slimcut.progress import log
+from slimcut.pruning.prune import Pruner, PruneResult
+from slimcut.pruning.request import Request
+from slimcut.units import format_count, format_duration
+from slimcut.workflow.job import Job, Stage, score
+from slimcut.workflow.store import file_size
+
+_AFTER = {"refit": "after the refit", "bn": "with BatchNorm recalibrated"}
+
+
+def pruner_for(job: Job, model: nn.Module, calibrated: bool = True) -> Pruner:
+    data = Mixed(job.training, job.order.seed) if calibrated else None
+    return Pruner(model, job.example, data, job.calibration, file_size=partial(file_size, example=job.example))
+
+
+def cut(job: Job, pruner: Pruner, request: Request, name: str) -> tuple[Stage, PruneResult]:
+    log.info("{}: choosing channels by {}, recovery {}...".format(name, *request.methods(has_data=True)))
+    start = time.monotonic()
+    result = pruner.prune(request)
+    seconds = time.monotonic() - start
+    plain = score(result.unrecovered, job.validation, job.device)
+    final = plain if result.recovery == "none" else score(result.model, job.validation, job.device)
+    log.info(
+        f"{name}: {result.channels_removed:.0%} of channels go and {format_count(result.after.params)} parameters "
+        f"remain, in {format_duration(seconds)}. Validation accuracy is {plain:.1%} right after the cut"
+        + (f" and {final:.1%} {_AFTER[result.recovery]}." if result.recovery in _AFTER else ".")
+    )
+    details = {
+        "criterion": result.criterion,
+        "recovery": result.recovery,
+        "seconds": seconds,
+        "val_accuracy_right_after_cut": plain,
+        "recalibrated": result.recovery != "none",
+        "widths": result.widths,
+    }
+    return Stage(name, result.model, final, details), result
+
+
+def record_cut(job: Job, stage: Stage, result: PruneResult, number: int | None = None) -> None:
+    """With a round's number, the model and its plan are saved under stages/."""
+    for warning in result.warnings:
+        job.warn(warning)
+    plan = number and job.folder.write_json(f"stages/round{number}-plan.json", result.plan.to_json())
+    job.record(stage, f"round{number}-cut" if number else None, plan=plan)

@@ -1,0 +1,50 @@
+"""A job's training stages: sparse training, and fine-tuning that does not lose what it began with."""
+
+import math
+from dataclasses import asdict, replace
+
+from torch import nn
+
+from slimcut.card import card_of, with_card
+from slimcut.deploy.measure import accuracy
+from slimcut.graph.state import copy_with
+from slimcut.training.loop import train
+from slimcut.training.schedule import Schedule
+from slimcut.workflow.job import Job, Stage
+
+
+def fit(
+    job: Job,
+    model: nn.Module,
+    schedule: Schedule,
+    seconds: float | None,
+    name: str,
+    sparsity: float = 0.5,
+    teacher: nn.Module | None = None,
+) -> Stage:
+    """Train in place."""
+
+    def validate(each: nn.Module) -> float:
+        return accuracy(lambda batch: each.eval()(batch.to(job.device)), job.validation.in_order())
+
+    history = train(model, job.training, validate, schedule, job.device, seconds, name, sparsity, teacher)
+    job.warnings += [epoch.advice for epoch in history if epoch.advice]
+    with_card(model, replace(card_of(model), trained=True))
+    return Stage(name, model, history[-1].val_accuracy, {"epochs": [asdict(epoch) for epoch in history]})
+
+
+def finetune(
+    job: Job, model: nn.Module, seconds: float | None, name: str, teacher: nn.Module | None, start: float
+) -> Stage:
+    """Train a copy. If that ends under `start`, the model's validation accuracy, by more than noise, keep the model."""
+    schedule = job.recipe.finetune
+    teacher = teacher if schedule.distill else None
+    tuned = fit(job, copy_with(model, {}), schedule, seconds, name, teacher=teacher)
+    kept = tuned.val_accuracy >= start - math.sqrt(start * (1 - start) / len(job.validation))
+    if not kept:
+        job.warn(
+            f"{name} lowered validation accuracy from {start:.1%} to {tuned.val_accuracy:.1%}, so the weights from "
+            f"before it are kept. Give it more time or a lower rate."
+        )
+    details = {**tuned.details, "distilled": teacher is not None, "kept": kept}
+    return Stage(name, tuned.model if kept else model, tuned.val_accuracy if kept else start, details)

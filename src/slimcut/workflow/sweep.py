@@ -1,0 +1,103 @@
+"""Cut one model at several levels from one scoring pass, and judge the usual acceptance test."""
+
+import time
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+from slimcut.errors import SlimcutError
+from slimcut.progress import log
+from slimcut.pruning.request import Request
+from slimcut.report.sweep import sweep_csv, sweep_plot
+from slimcut.training.loop import seconds_per_epoch
+from slimcut.workflow.accept import accept, measure_before, with_latencies
+from slimcut.workflow.clock import Clock
+from slimcut.workflow.cutting import cut, pruner_for
+from slimcut.workflow.fitting import finetune, fit
+from slimcut.workflow.job import Job
+from slimcut.workflow.rehearsal import rehearse
+
+_LIMITS = {0.3: 2.0, 0.5: 5.0}  # by level, the points that a cut must lose less than
+
+
+def sweep(job: Job) -> dict[str, Any]:
+    recipe, model = job.recipe, job.model
+    levels = recipe.sweep.levels
+    sparse = recipe.sweep.train and recipe.seconds != 0 and recipe.train.epochs > 0
+    tunes = bool(recipe.seconds and recipe.finetune.epochs)
+    if not job.card.trained and not sparse:
+        raise SlimcutError(
+            "A sweep needs a trained model. Give --weights or --pretrained, or run `slimcut train` first."
+        )
+    requests = [_request(job, level) for level in levels]
+    _, planning, export = rehearse(job, [requests[0], requests[-1]])
+    epoch = seconds_per_epoch(model, job.training, recipe.train, job.device) if recipe.seconds else 0
+    clock = Clock(job, recipe.seconds, epoch, planning, export)
+    clock.ration_calibration(len(levels))
+    job.begin()
+    if sparse:
+        seconds = clock.allot(recipe.time_share if tunes else 1, len(levels), exports=len(levels) + 1)
+        job.record(fit(job, model, recipe.train, seconds, "sparse training"), "sparse")
+    accepted = [measure_before(job, model)]
+
+    log.info("Scoring the channels...")
+    start = time.monotonic()
+    pruner = pruner_for(job, model)
+    pruner.scores(requests[0])
+    scoring = time.monotonic() - start
+    rows: list[dict[str, Any]] = [{"level": 0, "channels_removed": 0}]
+    for left, level, request in zip(reversed(range(len(levels))), levels, requests, strict=True):
+        name = f"{100 * level:g}"
+        stage, result = cut(job, pruner, request, f"level {name}%")
+        details = stage.details
+        for warning in result.warnings:
+            job.warn(warning)
+        if tunes:
+            seconds = clock.allot(1 / (left + 1), left, exports=left + 1)
+            stage = finetune(job, stage.model, seconds, f"level {name}% fine-tune", model, stage.val_accuracy)
+        files = [job.folder.root / "levels" / f"remove-{name}{suffix}" for suffix in (".safetensors", ".onnx")]
+        accepted.append(accept(stage.model, job.uncut, files[0], files[1], job.reported))
+        rows.append({"level": level, "channels_removed": result.channels_removed, **details, **stage.details})
+        rows[-1] |= {"limit": _LIMITS.get(level), "files": [str(file) for file in files]}
+
+    figures = with_latencies(accepted, job.example[:1])
+    for row, own in zip(rows, figures, strict=True):
+        row.update(
+            own,
+            points_lost=round(100 * (figures[0]["accuracy"] - own["accuracy"]), 9),
+            params_removed=1 - own["params"] / figures[0]["params"],
+            compression=figures[0]["params"] / own["params"],
+        )
+    checks = acceptance(rows)
+    outcome = job.conclude(
+        before=rows[0],
+        levels=rows[1:],
+        levels_of=recipe.sweep.unit,
+        checks=checks,
+        accepted=all(check["passed"] is not False for check in checks),
+        scoring_seconds=scoring,
+        files=[str(job.folder.root / name) for name in ("sweep.csv", "result.json", "plots/sweep.png", "levels")],
+    )
+    job.folder.write("sweep.csv", sweep_csv(outcome))
+    job.folder.write("plots/sweep.png", sweep_plot(outcome))
+    return outcome
+
+
+def _request(job: Job, level: float) -> Request:
+    if job.recipe.sweep.unit == "channels":
+        return job.recipe.prune.request(ratio=level)
+    return job.recipe.prune.request(max_params=f"{1 - level:.8%}")
+
+
+def acceptance(rows: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    """`rows` starts with the uncut model. A check whose level was not run has `passed` None."""
+    lost = {row["level"]: row["points_lost"] for row in rows}
+    checks = [
+        {
+            "check": f"under {limit:g} points lost at {level:.0%}",
+            "passed": lost[level] < limit if level in lost else None,
+        }
+        for level, limit in _LIMITS.items()
+    ]
+    falling = all(later["params"] < earlier["params"] for earlier, later in pairwise(rows))
+    return [*checks, {"check": "parameters fall at each level", "passed": falling}]
