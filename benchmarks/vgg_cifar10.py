@@ -4,15 +4,14 @@ python -m benchmarks.vgg_cifar10 CIFAR10_FOLDER OUT
 """
 
 import json
-import resource
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 from PIL import Image
+
+from benchmarks.timed import run_timed
 
 
 def onnx_accuracy(file: Path, split: Path) -> tuple[float, int]:
@@ -30,10 +29,7 @@ def onnx_accuracy(file: Path, split: Path) -> tuple[float, int]:
 if __name__ == "__main__":
     data, out = map(Path, sys.argv[1:])
     command = ["run", "vgg11-slim", "--data", data, "--max-size", "3MB", "--time", "60m", "--out", out]
-    start = time.monotonic()
-    subprocess.run([sys.executable, "-m", "slimcut", *command], check=True)
-    print(f"minutes: {(time.monotonic() - start) / 60:.2f}")
-    print(f"peak memory: {resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e9:.2f} GB")  # KiB on Linux
+    run_timed([*command, "--criterion", "gamma", "--recovery", "bn"])
     for name in ("model.safetensors", "model.onnx"):
         print(f"{name}: {(out / name).stat().st_size:,} bytes")
     print("accuracy: {:.2%} on {:,} images".format(*onnx_accuracy(out / "model.onnx", data / "test")))

@@ -1,0 +1,117 @@
+"""Torch-Pruning on a trained model with no training: three criteria, each with BatchNorm recalibration.
+
+python -m benchmarks.rival MODEL DATA macs|params SHARE_LEFT... [--weights FILE]
+
+Each criterion is tried with global and with per-layer ranking. The one that does better in a short trial on held-out
+training images is recalibrated in full and scored.
+"""
+
+import argparse
+import copy
+from itertools import islice
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+import torch_pruning
+from torch import nn
+
+from slimcut.card import card_of
+from slimcut.data.batches import Batches
+from slimcut.data.sources import open_data
+from slimcut.deploy.measure import accuracy
+from slimcut.models.cifar_resnet import CifarResNet
+from slimcut.models.heads import find_heads
+from slimcut.pruning.costs import count_params, macs_on
+from slimcut.workflow.inputs import ModelOptions, example_for, match_head, open_model, settle_preprocessing
+
+CRITERIA = {
+    "BN scale": torch_pruning.importance.BNScaleImportance,
+    "group magnitude": torch_pruning.importance.GroupMagnitudeImportance,
+    "Taylor": torch_pruning.importance.GroupTaylorImportance,
+}
+BATCH, CALIBRATION, GRADIENTS, TRIAL = 32, 1024, 256, 128
+
+
+class Contest:
+    def __init__(self, name: str, weights: Path | None, data: str) -> None:
+        options = ModelOptions(name, pretrained=weights is None, weights=weights)
+        dataset = open_data(data)
+        self.model = open_model(options)
+        settle_preprocessing(self.model, options, dataset)
+        assert not match_head(self.model, dataset.classes), "the model has no head for these classes"
+        card = card_of(self.model)
+        self.example = example_for(card)[:1]
+        torch.manual_seed(0)
+        training, held_out = dataset.for_training()
+        self.calibration, self.held_out = (
+            list(Batches(images.subset(torch.randperm(len(images))[:count]), card).shuffled(BATCH))
+            for images, count in ((training, CALIBRATION), (held_out, TRIAL))
+        )
+        self.reported = Batches(dataset.reported[1], card)
+        self.ignored = find_heads(self.model, self.example)
+        if isinstance(self.model, CifarResNet):  # it cannot cut through the zero-padded shortcuts
+            self.ignored += ["conv1", *(name for name, _ in self.model.named_modules() if name.endswith("conv2"))]
+        for images, labels in islice(self.calibration, GRADIENTS // BATCH):
+            for some, their_labels in zip(images.split(8), labels.split(8), strict=True):
+                F.cross_entropy(self.model(some), their_labels).backward()
+
+    def cut(self, criterion: str, ratio: float, everywhere: bool) -> nn.Module:
+        model = copy.deepcopy(self.model)
+        for new, old in zip(model.parameters(), self.model.parameters(), strict=True):
+            new.grad = old.grad.clone()
+        torch_pruning.pruner.BasePruner(
+            model,
+            self.example[..., :64, :64],
+            CRITERIA[criterion](),
+            global_pruning=everywhere,
+            pruning_ratio=ratio,
+            max_pruning_ratio=0.95,
+            ignored_layers=[model.get_submodule(name) for name in self.ignored],
+        ).step()
+        return model
+
+    def share(self, model: nn.Module, metric: str) -> float:
+        size = count_params if metric == "params" else lambda each: macs_on(each, self.example)
+        return size(model) / size(self.model)
+
+    def cut_to(self, criterion: str, everywhere: bool, metric: str, left: float) -> nn.Module:
+        """The deepest cut that is still at or above the budget, which favours it."""
+        low, high, best = 0.0, 0.9, self.model
+        for _ in range(8):
+            model = self.cut(criterion, (low + high) / 2, everywhere)
+            if self.share(model, metric) >= left:
+                low, best = (low + high) / 2, model
+            else:
+                high = (low + high) / 2
+        return best
+
+    def recalibrated(self, model: nn.Module, count: int) -> nn.Module:
+        model = copy.deepcopy(model).to(memory_format=torch.channels_last)
+        torch.optim.swa_utils.update_bn(self.calibration[: count // BATCH], model)
+        return model.eval()
+
+    def trial_loss(self, model: nn.Module) -> float:
+        model = self.recalibrated(model, TRIAL)
+        with torch.no_grad():
+            return sum(F.cross_entropy(model(images), labels).item() for images, labels in self.held_out)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("data")
+    parser.add_argument("metric", choices=("macs", "params"))
+    parser.add_argument("left", type=float, nargs="+")
+    parser.add_argument("--weights", type=Path)
+    given = parser.parse_args()
+    contest = Contest(given.model, given.weights, given.data)
+    for left in given.left:
+        for criterion in CRITERIA:
+            cuts = {
+                scope: contest.cut_to(criterion, scope == "global", given.metric, left) for scope in ("global", "layer")
+            }
+            scope = min(cuts, key=lambda scope: contest.trial_loss(cuts[scope]))
+            score = accuracy(contest.recalibrated(cuts[scope], CALIBRATION), contest.reported.in_order())
+            share = contest.share(cuts[scope], given.metric)
+            print(f"{given.model}, {share:.1%} of {given.metric}, {criterion}, {scope}: {score:.2%}", flush=True)
