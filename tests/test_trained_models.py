@@ -73,6 +73,14 @@ def test_fine_tuning_follows_the_teacher_and_keeps_a_better_start(cli, refitted,
     assert "weights from before it are kept" in misled["warnings"][0]
 
 
+def test_forgetting_held_out_training_images_does_not_undo_fine_tuning(cli, refitted, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("slimcut.workflow.fitting.accuracy", lambda *_: 0.5)
+    arguments = ("--data", folders, "--epochs", 1, "--json")
+    assert cli("finetune", refitted, *arguments, "--out", tmp_path / "a").json["stages"][0]["kept"]
+    wrecked = cli("finetune", refitted, *arguments, "--lr", 30, "--distill", 0, "--out", tmp_path / "b").json
+    assert not wrecked["stages"][0]["kept"]
+
+
 def test_a_short_fine_tuning_is_gentle(cli, refitted, folders, tmp_path):
     result = cli("finetune", refitted, "--data", folders, "--epochs", 2, "--out", tmp_path, "--json").json
     assert result["stages"][0]["kept"]

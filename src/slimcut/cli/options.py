@@ -55,9 +55,7 @@ MinAccuracy = Annotated[str | None, _amount(help="Stop the rounds before validat
 
 Criterion = Annotated[str | None, _method(help="Choose channels by reconstruction (default), taylor, gamma or norm.")]
 Recovery = Annotated[str | None, _method(help="After the cut: refit (default), bn or none.")]
-Calibration = Annotated[
-    int | None, _method(help="Training images to choose and recover on: 1,024 to 2,048 by default.")
-]
+Calibration = Annotated[int | None, _method(help="Training images to choose and recover on: up to 2,048 by default.")]
 
 SweepTime = Annotated[str | None, _training(help="Fine-tune the levels, within this time for the whole command.")]
 Time = Annotated[str | None, _training(help="For the whole command: 90s, 60m, 1h30m. 0 means no training.")]

@@ -16,8 +16,8 @@ _BATCH, _BATCH_VALUES = 64, 1_300_000  # small enough for a backward pass
 
 
 def default_samples(example: Any) -> int:
-    """Small images have fewer positions to learn from, and cost less."""
-    return min(2048, max(1024, 50_000_000 // _values(example)))
+    """1,024 colour images of 224 px. Smaller ones have fewer positions to learn from, and cost less."""
+    return min(2048, max(64, 1024 * 3 * 224**2 // _values(example)))
 
 
 def _values(example: Any) -> int:
@@ -59,8 +59,8 @@ class Calibration:
             tensors = list(tensors_in(batch))
             if not tensors:
                 raise SlimcutError(f"`data` must give batches of tensors, not {type(batch).__name__}.")
-            if not all(each.isfinite().all() for each in tensors):
-                raise SlimcutError("A batch of `data` holds NaN or infinity.")
+            if any(each.isnan().any() for each in tensors):
+                raise SlimcutError("A batch of `data` holds NaN.")
             yield batch
 
     def stream(self, size: int) -> Iterator[Any]:
@@ -110,7 +110,7 @@ def _shuffled(data: Iterable[Any]) -> Iterable[Any]:
     """Data is often sorted by class, and its first samples would then show only a few classes."""
     if isinstance(data, torch.Tensor):
         return [data[index : index + 1] for index in _order(len(data))]
-    if isinstance(data, Sequence):
+    if isinstance(data, list | tuple):
         return [data[index] for index in _order(len(data))]
     if type(data) is DataLoader and isinstance(data.sampler, SequentialSampler) and data.batch_size:
         return DataLoader(

@@ -35,7 +35,7 @@ class _Search:
         self._job, self._teacher, self._has_budget = job, teacher, bool(budget.limits)
         self._limits = budget.limits or {"params": count_params(model)}
         self._pruner = pruner_for(job, model)
-        self._before = hits(model, job.validation, job.device)
+        self._before = hits(model, job.validation.in_order(), job.device)
         self.allowed = job.recipe.prune.points or 0
         self.best: _Trial | None = None
         self.last: _Trial | None = None
@@ -69,7 +69,7 @@ class _Search:
         if clock:
             seconds = clock.allot(1 / (left + 1), left, exports=1)
             tuned = finetune(job, stage.model, seconds, f"{name} fine-tune", self._teacher, stage.val_accuracy)
-        drop, bound = drop_bound(self._before, hits((tuned or stage).model, job.validation, job.device))
+        drop, bound = drop_bound(self._before, hits((tuned or stage).model, job.validation.in_order(), job.device))
         verdict = "within" if bound <= self.allowed else "over"
         log.info(
             f"{name} loses {drop:.2f} points, or up to {bound:.2f} allowing for noise: {verdict} {self.allowed:g}."

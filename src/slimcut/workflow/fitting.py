@@ -6,11 +6,13 @@ from dataclasses import asdict, replace
 from torch import nn
 
 from slimcut.card import card_of, with_card
+from slimcut.data.batches import Mixed
 from slimcut.deploy.measure import accuracy
 from slimcut.graph.state import copy_with
+from slimcut.pruning.calibration import take
 from slimcut.training.loop import train
 from slimcut.training.schedule import Schedule
-from slimcut.workflow.job import Job, Stage
+from slimcut.workflow.job import Job, Stage, hits
 
 
 def fit(
@@ -40,7 +42,13 @@ def finetune(
     schedule = job.recipe.finetune
     teacher = teacher if schedule.distill else None
     tuned = fit(job, copy_with(model, {}), schedule, seconds, name, teacher=teacher)
-    kept = tuned.val_accuracy >= start - math.sqrt(start * (1 - start) / len(job.validation))
+    kept = _holds(start, tuned.val_accuracy, len(job.validation))
+    if not kept and job.validation_seen:  # it may only have forgotten those images, so ask ones that both have seen
+        samples = (take(Mixed(job.training, job.order.seed), len(job.validation)) for _ in range(2))
+        old, new = (
+            hits(each, some, job.device).float() for each, some in zip((model, tuned.model), samples, strict=True)
+        )
+        kept = _holds(float(old.mean()), float(new.mean()), len(old))
     if not kept:
         job.warn(
             f"{name} lowered validation accuracy from {start:.1%} to {tuned.val_accuracy:.1%}, so the weights from "
@@ -48,3 +56,7 @@ def finetune(
         )
     details = {**tuned.details, "distilled": teacher is not None, "kept": kept}
     return Stage(name, tuned.model if kept else model, tuned.val_accuracy if kept else start, details)
+
+
+def _holds(before: float, after: float, images: int) -> bool:
+    return after >= before - math.sqrt(before * (1 - before) / images)

@@ -1,7 +1,7 @@
 """One command's model, images, recipe and folder, and the record of its stages."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from slimcut.card import card_of
-from slimcut.data.batches import Batches, Mixed
+from slimcut.data.batches import Batch, Batches, Mixed
 from slimcut.data.sources import open_data
 from slimcut.deploy.measure import right_answers
 from slimcut.errors import SlimcutError
@@ -60,14 +60,14 @@ class Stage:
     details: Mapping[str, Any]
 
 
-def hits(model: nn.Module, images: Batches, device: torch.device) -> torch.Tensor:
+def hits(model: nn.Module, batches: Iterable[Batch], device: torch.device) -> torch.Tensor:
     """Which images the model gets right, in PyTorch."""
     model = fast_copy(model, example_for(card_of(model))).to(device)
-    return right_answers(lambda batch: model(batch.to(device)), images.in_order())
+    return right_answers(lambda batch: model(batch.to(device)), batches)
 
 
 def score(model: nn.Module, images: Batches, device: torch.device) -> float:
-    return int(hits(model, images, device).sum()) / len(images)
+    return int(hits(model, images.in_order(), device).sum()) / len(images)
 
 
 class Job:
@@ -94,9 +94,11 @@ class Job:
         self.recipe = load_recipe(order.recipe, order.flags, trained=card.trained)
         self.recipe = replace(self.recipe, prune=replace(self.recipe.prune, protect=self._protected()))
         points = self.recipe.prune.points if order.command in ("run", "prune") else None
-        if points and card.trained and not self.new_head and not (dataset.val and dataset.test):
+        # Weights that arrive trained may know by heart the images that are held out of train/.
+        self.validation_seen = card.trained and not self.new_head and not (dataset.val and dataset.test)
+        if points and self.validation_seen:
             log.info(f"The model may have been trained on train/, so half of {self.split}/ decides and half reports.")
-            dataset = dataset.with_unseen_validation()
+            dataset, self.validation_seen = dataset.with_unseen_validation(), False
         (training, validation), reported = dataset.for_training(), dataset.reported[1]
         if points and len(validation) < fewest_images(points):
             raise SlimcutError(

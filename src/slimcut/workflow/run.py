@@ -98,10 +98,12 @@ def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: fl
 
 
 def _too_short_to_sparsify(job: Job, clock: Clock) -> bool:
-    """A penalty strong enough to work in an epoch or two undoes more of a trained model than it prepares."""
+    """A penalty strong enough to work in a few epochs undoes more of a trained model than it prepares."""
     recipe = job.recipe
     optional = job.card.trained and not job.new_head and recipe.train.l1 == "auto" and recipe.prune.threshold is None
-    hurried = clock.limit is not None and clock.limit * recipe.time_share < min(3, recipe.train.epochs) * clock.epoch
+    # Only the gamma criterion depends on it, so for the others it must fit whole.
+    needed = min(3, recipe.train.epochs) if recipe.prune.criterion == "gamma" else recipe.train.epochs
+    hurried = clock.limit is not None and clock.limit * recipe.time_share < needed * clock.epoch
     return optional and hurried and recipe.finetune.epochs > 0
 
 
