@@ -148,6 +148,12 @@ def test_a_block_repairs_the_error_that_its_shortcut_carries():
     assert error(small, model, pictures(16)) < 1e-4
 
 
+def test_a_sum_written_over_a_layers_input_is_refitted():
+    model = enliven(Net(lambda m, x: x.add_(m.a(x)), 16, a=block(16, 16)[:2]), pictures(32))
+    result, unseen = slimcut.prune(model, EXAMPLE, ratio={"stem": 0.25}, data=pictures(300)), pictures(64)
+    assert error(result.model, model, unseen) < 0.5 * error(result.unrecovered, model, unseen)
+
+
 def test_a_budget_takes_from_the_branch_that_the_output_feels_least():
     model = Net(lambda m, x: m.a(x) + 0.01 * m.b(x), 8)
     model.a, model.b = (nn.Sequential(block(16, 32), block(32, 8)) for _ in range(2))

@@ -12,6 +12,7 @@ from PIL import Image
 import slimcut
 from benchmarks.vgg_cifar10 import onnx_accuracy
 from slimcut.card import card_of
+from slimcut.data.batches import Mixed
 from slimcut.workflow.inputs import ModelOptions, match_head, open_model
 from slimcut.workflow.noise import drop_bound, fewest_images
 from slimcut.workflow.sweep import acceptance
@@ -37,8 +38,6 @@ def test_the_cut_reads_no_labels(cli, trained_file, folders, tmp_path, monkeypat
 
     def unlabelled(self):
         return ((images, 0 * labels) for images, labels in original(self))
-
-    from slimcut.data.batches import Mixed
 
     first, original = cut("a.safetensors"), Mixed.__iter__
     monkeypatch.setattr(Mixed, "__iter__", unlabelled)
@@ -83,11 +82,17 @@ def test_forgetting_held_out_training_images_does_not_undo_fine_tuning(cli, refi
 
 def test_a_short_fine_tuning_is_gentle(cli, refitted, folders, tmp_path):
     result = cli("finetune", refitted, "--data", folders, "--epochs", 2, "--out", tmp_path, "--json").json
+    assert result["stages"][0]["distilled"]
     assert result["stages"][0]["kept"]
     assert max(epoch["lr"] for epoch in result["stages"][0]["epochs"]) <= 0.001
     start, end = (slimcut.load(path).features for path in (refitted, tmp_path / "model.safetensors"))
     assert torch.equal(start[1].running_mean, end[1].running_mean)
     assert not torch.equal(start[0].weight, end[0].weight)
+
+
+def test_an_untrained_model_teaches_nothing(cli, folders, tmp_path):
+    arguments = ("--ratio", 0.5, "--epochs", 0, "--finetune-epochs", 1, "--out", tmp_path, "--json")
+    assert not cli("run", SMALL, "--data", folders, *arguments).json["stages"][-1]["distilled"]
 
 
 def test_a_teacher_for_other_classes_is_refused(cli, refitted, folders, tmp_path):

@@ -74,11 +74,12 @@ def show_sweep(result: Mapping[str, Any]) -> None:
             *shares, accuracy, f"{row['points_lost']:.2f}", params, f"{row['compression']:.2f}x", macs, latency
         )
     verdicts = {True: "passed", False: "FAILED", None: "not run"}
+    verdict = "incomplete" if result["accepted"] is None else verdicts[result["accepted"]]
     unit = "parameters" if result["levels_of"] == "params" else "channels"
     _print(
         table,
         f"Accuracy is on the {result['images']:,} {result['split']} images; latency is for one image in ONNX Runtime.",
-        f"Acceptance test, by share of {unit} removed: {verdicts[result['accepted']]}",
+        f"Acceptance test, by share of {unit} removed: {verdict}",
         *(f"  {check['check']}: {verdicts[check['passed']]}" for check in result["checks"]),
         f"Wrote {', '.join(result['files'])} in {format_duration(result['seconds'])}.",
     )

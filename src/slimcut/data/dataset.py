@@ -37,6 +37,8 @@ class Dataset:
         """For weights that may have been trained on all of train/: with one other split, half of it becomes val/."""
         if self.val and self.test:
             return self
+        if len(self.reported[1]) < 2:
+            raise SlimcutError("One image is too few to decide on and to report on. Add images to val/ and test/.")
         test, val = _hold_out(self.reported[1], len(self.reported[1]) // 2)
         return replace(self, val=val, test=test)
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,21 +23,39 @@ from slimcut.pruning.calibration import Calibration, joined
 from slimcut.pruning.moments import Moments
 from slimcut.pruning.sensitivity import Sensitivity, Trial, measure_sensitivities
 from slimcut.pruning.surgeon import Reader, removal_errors
-from slimcut.pruning.unfolding import Unfolding, places_per_sample, rows_at, sample_places
+from slimcut.pruning.unfolding import MOST_COLUMNS, Unfolding, places_per_sample, rows_at, sample_places
 
 _TRIAL_SHARE = 0.4
 _SHRINKAGE = 0.1  # of the gradients' covariance toward its diagonal
 
 
 @dataclass
+class _Seen:
+    unfolding: Unfolding
+    moments: Moments = field(default_factory=Moments)
+    variances: torch.Tensor | float = 0  # of each output, summed over the batches
+    batches: int = 0
+
+
+@dataclass
 class _Consumer:
     unfolding: Unfolding
     ids: Ids  # (parts, width)
+    mean: torch.Tensor
     precision: torch.Tensor
     matrix: torch.Tensor  # (parts, outputs, columns)
-    trial_errors: torch.Tensor  # their covariance, as (parts, outputs, outputs)
-    trial: Trial
-    variance: float  # of its outputs
+    variances: torch.Tensor  # of its outputs
+
+    @classmethod
+    def of(cls, seen: _Seen, weight: torch.Tensor, ids: Ids) -> "_Consumer":
+        matrix, mean, variances = (
+            torch.as_tensor(each).cpu().double()
+            for each in (seen.unfolding.matrix(weight), seen.moments.mean, seen.variances / seen.batches)
+        )
+        return cls(seen.unfolding, ids.reshape(len(matrix), -1), mean, seen.moments.precision(), matrix, variances)
+
+    def columns(self, positions: torch.Tensor) -> torch.Tensor:
+        return (positions[:, None] + torch.arange(self.unfolding.taps) * self.unfolding.width).flatten()
 
 
 def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, calibration: Calibration) -> Scores:
@@ -52,13 +70,16 @@ def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, c
     # Sensitivity is measured on other samples than the covariance, so that it exposes a fit that only memorised.
     split = len(calibration.head) * 3 // 4
     first, second = calibration.head[: split or None], calibration.head[split:]
-    seen = _observe(
-        model, reads, joined(tracked(first, "covariances"), 4 * batch_size(first[0])), sum(map(batch_size, first))
-    )
+    batches = joined(tracked(first, "covariances"), 4 * batch_size(first[0]))
+    seen = _observe(model, reads, batches, sum(map(batch_size, first)))
     tensors = stored_tensors(model)
-    consumers = {name: _consumer(*seen.pop(name), tensors[name], reads[name], graph) for name in list(seen)}
-    trials = {name: consumer.trial for name, consumer in consumers.items()}
-    _weigh(consumers, measure_sensitivities(model, trials, tracked(second, "sensitivities")))
+    consumers = {name: _Consumer.of(seen.pop(name), tensors[name], reads[name]) for name in list(seen)}
+    trials = {
+        name: _trial_cut(consumer, tensors[name], graph)
+        for name, consumer in consumers.items()
+        if consumer.matrix.shape[1] <= MOST_COLUMNS
+    }
+    _weigh(consumers, trials, measure_sensitivities(model, trials, tracked(second, "sensitivities")))
 
     scores = np.zeros(len(graph.pin_of))
     for channels, places in tracked(_families(consumers, graph), "ranking"):
@@ -69,76 +90,60 @@ def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, c
     return scores
 
 
-def _observe(
-    model: nn.Module, reads: Mapping[str, Ids], batches: Iterable[Any], samples: int
-) -> dict[str, tuple[Unfolding, Moments, list[torch.Tensor]]]:
-    """Each consumer's input moments, and the variance of each of its outputs in each batch."""
-    seen: dict[str, tuple[Unfolding, Moments, list[torch.Tensor]]] = {}
+def _observe(model: nn.Module, reads: Mapping[str, Ids], batches: Iterable[Any], samples: int) -> dict[str, _Seen]:
+    found: dict[str, _Seen] = {}
 
     def intercept(op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
         output, call = run(), layer_call(op)
         if call and call.weight in reads and output.numel():
-            unfolding, moments, variances = seen.setdefault(call.weight, (Unfolding.of(op, call), Moments(), []))
-            places = sample_places(output, count * places_per_sample(unfolding.columns, samples), moments.rows)
-            patches = unfolding.patches(op, args[call.input_arg], output, places)
-            moments.add(patches, patches[:, :, :0])
-            spread = rows_at(output, places).var(0, correction=0)
-            variances[:] = [spread + sum(variances)]
+            seen = found.setdefault(call.weight, _Seen(Unfolding.of(op, call)))
+            count = batch_size(batch) * places_per_sample(seen.unfolding.columns, samples)
+            places = sample_places(output, count, seen.moments.rows)
+            patches = seen.unfolding.patches(op, args[call.input_arg], output, places)
+            seen.moments.add(patches, patches[:, :, :0])
+            seen.variances += rows_at(output, places).var(0, correction=0)
+            seen.batches += 1
         return output
 
     for batch in batches:
-        count = batch_size(batch)
         watch(model, batch, intercept)
-    return seen
+    return found
 
 
-def _consumer(
-    unfolding: Unfolding,
-    moments: Moments,
-    variances: list[torch.Tensor],
-    weight: torch.Tensor,
-    ids: Ids,
-    graph: ChannelGraph,
-) -> _Consumer:
-    """With a trial cut: the layer refitted without the inputs that it seems to need least."""
-    precision, matrix = moments.precision(), unfolding.matrix(weight).cpu().double()
-    ids = ids.reshape(len(matrix), -1)
-    variance = variances[0].cpu().double()
-    importance = unfolding.by_part(1 / (variance + 0.1 * variance.mean() + 1e-30)[None])[:, 0]
-    needs = (importance[:, :, None] * matrix.square()).sum(1) / precision.diagonal(dim1=1, dim2=2)
+def _trial_cut(consumer: _Consumer, weight: torch.Tensor, graph: ChannelGraph) -> Trial:
+    """The layer refitted without the inputs that it seems to need least."""
+    unfolding, precision, matrix = consumer.unfolding, consumer.precision, consumer.matrix
+    importance = unfolding.by_part(1 / (consumer.variances + 0.1 * consumer.variances.mean() + 1e-30)[None])
+    needs = (importance @ matrix.square())[:, 0] / precision.diagonal(dim1=1, dim2=2)
     needs = needs.unflatten(1, (unfolding.taps, -1)).sum(1)
-    change, errors = torch.zeros_like(matrix), matrix.new_zeros(len(matrix), matrix.shape[1], matrix.shape[1])
-    for part, free in enumerate(~graph.pinned[ids]):
+    change, errors = torch.zeros_like(matrix), matrix.new_zeros(unfolding.call.groups, *[matrix.shape[1]] * 2)
+    for part, free in enumerate(~graph.pinned[consumer.ids]):
         ranked = torch.from_numpy(np.flatnonzero(free))[needs[part][free].argsort()]
-        gone = _columns(unfolding, ranked[: max(1, round(_TRIAL_SHARE * len(ranked)))])
+        gone = consumer.columns(ranked[: max(1, round(_TRIAL_SHARE * len(ranked)))])
         solved = torch.linalg.solve(precision[part][gone[:, None], gone], matrix[part][:, gone].T)
-        change[part], errors[part] = -solved.T @ precision[part][gone], matrix[part][:, gone] @ solved
-    shift = -unfolding.summed((moments.mean.cpu().double() @ change.mT)[:, 0]).to(weight.device, torch.float32)
-    trial = Trial(unfolding.write(matrix + change, weight.detach().clone()), shift)
-    return _Consumer(unfolding, ids, precision, matrix, errors, trial, float(variance.mean()))
+        change[part] = -solved.T @ precision[part][gone]
+        errors[part // unfolding.blocks] += matrix[part][:, gone] @ solved
+    shift = -unfolding.summed((consumer.mean @ change.mT)[:, 0]).to(weight.device, torch.float32)
+    return Trial(unfolding.write(change.add_(matrix), weight.detach().clone()), shift, errors)
 
 
-def _columns(unfolding: Unfolding, positions: torch.Tensor) -> torch.Tensor:
-    return (positions[:, None] + torch.arange(unfolding.taps) * unfolding.width).flatten()
-
-
-def _weigh(consumers: Mapping[str, _Consumer], found: Mapping[str, Sensitivity]) -> None:
+def _weigh(consumers: Mapping[str, _Consumer], trials: Mapping[str, Trial], found: Mapping[str, Sensitivity]) -> None:
     """Scale each matrix so that the squared error of its outputs is the harm to the model's, and layers compare."""
     per_relative_error = []
     for name, sensitivity in found.items():
-        consumer = consumers[name]
-        gradients = sensitivity.gradients.cpu().double().repeat_interleave(consumer.unfolding.blocks, 0)
+        consumer, gradients = consumers[name], sensitivity.gradients.cpu().double()
         diagonal = gradients.diagonal(dim1=1, dim2=2)
         diagonal += _SHRINKAGE * diagonal + 1e-3 * diagonal.mean() + 1e-300
-        predicted = float((gradients * consumer.trial_errors).sum())
+        predicted = float((gradients * trials[name].errors).sum())
         # A trial that cut only dead channels shows nothing, and then the gradients have to speak alone.
         scale = sensitivity.harm / predicted if sensitivity.harm > 0 and predicted > 0 else 1.0
-        consumer.matrix = scale**0.5 * torch.linalg.cholesky(gradients).mT @ consumer.matrix
-        per_relative_error.append(scale * float(diagonal.sum()) * consumer.variance)
+        roots = scale**0.5 * torch.linalg.cholesky(gradients).mT
+        for part, rows in enumerate(consumer.matrix):
+            rows.copy_(roots[part // consumer.unfolding.blocks] @ rows)
+        per_relative_error.append(scale * float(diagonal.sum() * consumer.variances.mean()))
     for name in consumers.keys() - found.keys():  # taken to be as sensitive as the most sensitive of the others
         consumer = consumers[name]
-        outputs = consumer.matrix.shape[:2].numel()
-        consumer.matrix *= (max(per_relative_error, default=1) / (outputs * consumer.variance + 1e-30)) ** 0.5
+        consumer.matrix *= (max(per_relative_error, default=1) / (consumer.variances.sum() + 1e-30)) ** 0.5
 
 
 def _families(consumers: Mapping[str, _Consumer], graph: ChannelGraph) -> list[tuple[Ids, list[tuple[str, int]]]]:
@@ -158,6 +163,6 @@ def _families(consumers: Mapping[str, _Consumer], graph: ChannelGraph) -> list[t
 def _reader(consumer: _Consumer, part: int, channels: Ids) -> Reader:
     ids = consumer.ids[part]
     positions = np.flatnonzero(np.isin(ids, channels))
-    columns = _columns(consumer.unfolding, torch.from_numpy(positions[np.argsort(ids[positions], kind="stable")]))
+    columns = consumer.columns(torch.from_numpy(positions[np.argsort(ids[positions], kind="stable")]))
     precision = consumer.precision[part][columns[:, None], columns]
     return Reader(precision, consumer.matrix[part].T[columns], len(columns) // len(channels))

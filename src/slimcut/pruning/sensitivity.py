@@ -9,21 +9,22 @@ from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from slimcut.graph.example import batch_size
-from slimcut.graph.layers import layer_call
+from slimcut.graph.layers import LayerCall, layer_call
 from slimcut.graph.record import watch
 from slimcut.graph.trace import Op
 from slimcut.pruning.outputs import probe
-from slimcut.pruning.unfolding import Unfolding, rows_at, sample_places
+from slimcut.pruning.unfolding import rows_at, sample_places
 
 _PLACES = 16  # a sample
 
 
 @dataclass(frozen=True)
 class Trial:
-    """A layer's weight after a trial cut, and the shift of its outputs that keeps their mean."""
+    """A layer after a trial cut of its inputs."""
 
     weight: torch.Tensor
-    shift: torch.Tensor
+    shift: torch.Tensor  # of its outputs, to keep their mean
+    errors: torch.Tensor  # their expected covariance, as (groups, outputs, outputs)
 
 
 @dataclass
@@ -48,14 +49,14 @@ def measure_sensitivities(
         samples += count
         tap = _Tap(trials)
         total = probe(watch(model, batch, tap, gradients=True), generator)
-        for (unfolding, error), gradient in zip(tap.errors, tap.gradients(total), strict=True):
+        for (call, error), gradient in zip(tap.errors, tap.gradients(total), strict=True):
             if gradient is None or not gradient.any() or not gradient.isfinite().all():
                 continue
             moves = (gradient.float() * error).sum(tuple(range(1, error.ndim)))
             moves = moves.view(count, -1).sum(1) if len(moves) % count == 0 else moves.sum()
             rows = rows_at(gradient, sample_places(gradient, _PLACES * count, seed))
-            rows = rows.unflatten(1, (unfolding.call.groups, -1)).transpose(0, 1)
-            layer = found.setdefault(unfolding.call.weight, Sensitivity(rows.new_zeros(()), 0))
+            rows = rows.unflatten(1, (call.groups, -1)).transpose(0, 1)
+            layer = found.setdefault(call.weight, Sensitivity(rows.new_zeros(()), 0))
             layer.gradients = layer.gradients + rows.mT @ rows
             layer.harm += float(moves.square().sum())
     for layer in found.values():
@@ -76,9 +77,9 @@ class _Tap:
 
     def __init__(self, trials: Mapping[str, Trial]) -> None:
         self._trials = trials
-        self.errors: list[tuple[Unfolding, torch.Tensor]] = []
+        self.errors: list[tuple[LayerCall, torch.Tensor]] = []
         self._edges: list[GradientEdge] = []
-        self._last: tuple[Unfolding, torch.Tensor, torch.Tensor] | None = None
+        self._last: tuple[LayerCall, torch.Tensor, torch.Tensor] | None = None
 
     def _settle(self) -> None:
         """An output joins the graph once its operation returns, and the next may already overwrite it."""
@@ -96,7 +97,7 @@ class _Tap:
             else:
                 tried = run(mat2=trial.weight.T if call.in_axis else trial.weight)
             error = tried.sub_(output).float().add_(trial.shift.view(-1, *[1] * (output.ndim - 2)))
-            self._last = Unfolding.of(op, call), error, output
+            self._last = call, error, output
         return output
 
     def gradients(self, total: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, replace
 
 from slimcut.graph.layers import BATCH_NORMS, LayerCall, layer_call, macs_of
-from slimcut.graph.trace import Op, Trace
+from slimcut.graph.trace import Op, Trace, Value
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def find_tails(trace: Trace, samples: int) -> dict[str, Tail]:
 
     tails: dict[str, Tail] = {}
     ends: dict[str, Op] = {}
-    adders: dict[int, tuple[int, str, Op]] = {}
+    adders: list[tuple[int, str, Op]] = []
     for layer, call in calls:
         op = layer
         own = call.bias and call.bias.shape == op.outputs[0].shape[1:2] and uses[call.bias.name] == uses[call.weight]
@@ -57,13 +57,11 @@ def find_tails(trace: Trace, samples: int) -> dict[str, Tail]:
             tails[call.weight] = replace(tail, norm=following)
             op, following = following, only_reader(following)
         ends[call.weight] = op
-        if following and _is_plain_add(following, op):  # of two branches, the one with more to fit repairs the sum
-            freedom = macs_of(layer)
-            key = following.outputs[0].id
-            adders[key] = max(
-                adders.get(key, (0, "", following)), (freedom, call.weight, following), key=lambda x: x[0]
-            )
-    for _, name, add in adders.values():
+        if following and _is_plain_add(following, op, layer.args[call.input_arg]):
+            adders.append((macs_of(layer), call.weight, following))
+    # Of two branches that meet, the one with more to fit repairs the sum.
+    by_sum = {add.outputs[0].id: (name, add) for _, name, add in sorted(adders, key=lambda adder: adder[0])}
+    for name, add in by_sum.values():
         tails[name], ends[name] = replace(tails[name], add=add), add
     for name, end in ends.items():
         last = only_reader(end)
@@ -78,6 +76,8 @@ def _is_private_norm(op: Op, uses: Counter[str | None]) -> bool:
     return all(value.name and uses[value.name] == 1 for value in op.inputs[1:])
 
 
-def _is_plain_add(op: Op, source: Op) -> bool:
-    same_shape = bool(op.outputs) and op.outputs[0].shape == source.outputs[0].shape
-    return op.name == "add" and op.args.get("alpha", 1) == 1 and same_shape
+def _is_plain_add(op: Op, source: Op, layer_input: Value) -> bool:
+    """Not `x += layer(x)`, which overwrites what the layer read."""
+    if op.name != "add" or op.args.get("alpha", 1) != 1:
+        return False
+    return op.outputs[0].shape == source.outputs[0].shape and op.outputs[0].storage != layer_input.storage

@@ -53,8 +53,7 @@ def with_latencies(models: Sequence[Accepted], image: torch.Tensor) -> list[dict
 def measure_before(job: Job, model: nn.Module) -> Accepted:
     with TemporaryDirectory() as folder:
         before = accept(model, job.uncut, Path(folder, "model.safetensors"), Path(folder, "model.onnx"), job.reported)
-    chance = 1 / len(job.card.classes or "?")
-    if job.card.trained and before.figures["accuracy"] < chance + 0.05 * (1 - chance):
+    if job.card.trained and job.near_chance(before.figures["accuracy"]):
         job.warn(
             f"The model scores {before.figures['accuracy']:.1%} before any cut, which is near chance. "
             f"Check --mean, --std, --image-size and the order of the classes."

@@ -41,12 +41,12 @@ class _Search:
         self.last: _Trial | None = None
         self.log: list[dict[str, Any]] = []
 
-    def bisect(self, trials: int, clock: Clock | None) -> None:
+    def bisect(self, trials: int, clock: Clock | None, deadline: float | None) -> None:
         """Between nothing and the best so far. With a clock, each trial is fine-tuned."""
         low = 0.0
         for left in reversed(range(trials)):
             high = self.best.share if self.best else 1.0
-            if low > _CLOSE * high:
+            if low > _CLOSE * high or (self.best and deadline and self._job.elapsed > deadline):
                 return
             share = 1.0 if self._has_budget and not self.best else (low + high) / 2
             try:
@@ -83,9 +83,10 @@ def smallest_within(
 ) -> tuple[nn.Module, str | None]:
     """The model, and what went wrong if the budget itself already loses too much. No clock means no fine-tuning."""
     search = _Search(job, model, budget, teacher)
-    search.bisect(PLAIN_TRIALS, None)
+    limit = clock.limit if clock else job.recipe.seconds
+    search.bisect(PLAIN_TRIALS, None, limit and limit / 2)
     if clock:
-        search.bisect(TUNED_TRIALS, clock)
+        search.bisect(TUNED_TRIALS, clock, limit and 0.9 * limit)
     trial, images = search.best or search.last, len(job.validation)
     if trial and trial.bound - max(trial.drop, 0) > search.allowed / 2:
         job.warn(

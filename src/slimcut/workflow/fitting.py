@@ -12,7 +12,9 @@ from slimcut.graph.state import copy_with
 from slimcut.pruning.calibration import take
 from slimcut.training.loop import train
 from slimcut.training.schedule import Schedule
-from slimcut.workflow.job import Job, Stage, hits
+from slimcut.workflow.job import Job, Stage, hits, score
+
+_SMALL_LOSS = 0.02
 
 
 def fit(
@@ -40,7 +42,12 @@ def finetune(
 ) -> Stage:
     """Train a copy. If that ends under `start`, the model's validation accuracy, by more than noise, keep the model."""
     schedule = job.recipe.finetune
-    teacher = teacher if schedule.distill else None
+    taught = score(teacher, job.validation, job.device) if teacher is not None and schedule.distill else 0
+    if teacher is None or not card_of(teacher).trained or job.near_chance(taught):
+        teacher = None
+    else:  # the more the cut has lost, the less a high rate can still break
+        losses = max(1, (taught - start) / _SMALL_LOSS)
+        schedule = replace(schedule, full_rate_steps=math.ceil(schedule.full_rate_steps / losses))
     tuned = fit(job, copy_with(model, {}), schedule, seconds, name, teacher=teacher)
     kept = _holds(start, tuned.val_accuracy, len(job.validation))
     if not kept and job.validation_seen:  # it may only have forgotten those images, so ask ones that both have seen

@@ -47,11 +47,7 @@ def open_model(options: ModelOptions, classes: int | None = None) -> nn.Module:
                 f"{options.name} cannot be used this way. MODEL is a .safetensors file that slimcut saved, on its "
                 f"own; or an architecture such as timm:resnet18 or file.py:factory, with --weights FILE."
             )
-        model = load(
-            Path(options.name).expanduser(), from_factory(options.factory, classes) if options.factory else None
-        )
-        # It may have been built here but trained in the user's own loop.
-        return with_card(model, replace(card_of(model), trained=card_of(model).trained or _has_statistics(model)))
+        return load_saved(Path(options.name), from_factory(options.factory, classes) if options.factory else None)
     if is_architecture(options.name) or ":" not in options.name:
         model = build(options.name, options.pretrained)
     else:
@@ -66,6 +62,12 @@ def open_model(options: ModelOptions, classes: int | None = None) -> nn.Module:
         load_weights(model, weights, options.weights)
         with_card(model, replace(card_of(model), trained=True))
     return model.eval()
+
+
+def load_saved(path: Path, uncut: nn.Module | None) -> nn.Module:
+    model = load(path.expanduser(), uncut)
+    # It may have been built here but trained in the user's own loop.
+    return with_card(model, replace(card_of(model), trained=card_of(model).trained or _has_statistics(model)))
 
 
 def _has_statistics(model: nn.Module) -> bool:
@@ -119,7 +121,7 @@ def example_for(card: Card) -> torch.Tensor:
 
 
 def match_head(model: nn.Module, classes: tuple[str, ...]) -> bool:
-    """Give the model one output for each class. Returns whether that took a new, untrained head."""
+    """Give the model one output for each class. Returns whether that took a new head, which is not yet fitted."""
     example = example_for(card_of(model))
     shapes = [value.shape for value in record_eval(model, example).outputs]
     if not shapes or len(shapes[0]) != 2:

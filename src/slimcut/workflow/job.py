@@ -150,6 +150,10 @@ class Job:
             batches = take(Mixed(self.training, self.order.seed), count)
             fit_head(self.model, find_heads(self.model, self.example)[0], self.example, batches, self.device)
 
+    def near_chance(self, accuracy: float) -> bool:
+        chance = 1 / len(self.card.classes or "?")
+        return accuracy < chance + 0.05 * (1 - chance)
+
     def warn(self, message: str) -> None:
         if message in self.warnings:
             return

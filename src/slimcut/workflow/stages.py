@@ -19,6 +19,7 @@ from slimcut.workflow.cutting import cut, pruner_for, record_cut
 from slimcut.workflow.drop import overshoot, smallest_within
 from slimcut.workflow.fitting import finetune, fit
 from slimcut.workflow.folder import unpruned_beside
+from slimcut.workflow.inputs import load_saved
 from slimcut.workflow.job import Job, score
 from slimcut.workflow.store import load, save
 
@@ -50,7 +51,7 @@ def _teacher(job: Job) -> nn.Module | None:
         if path is None or not path.is_file():
             log.info("There is no unpruned model beside MODEL to distil from, so labels alone are used. See --teacher.")
             return None
-    teacher = load(path.expanduser(), job.uncut)
+    teacher = load_saved(path, job.uncut)
     theirs, ours = card_of(teacher).preprocessing(), job.card.preprocessing()
     for key in (key for key in ours if theirs[key] not in (None, ours[key])):
         raise SlimcutError(
@@ -58,7 +59,7 @@ def _teacher(job: Job) -> nn.Module | None:
         )
     if record_eval(teacher, job.example).outputs[0].shape[1:] != (len(job.card.classes or ()),):
         raise SlimcutError(f"The teacher {path} does not have one output for each class of the data.")
-    log.info(f"Distilling from {path}.")
+    log.info(f"The teacher is {path}.")
     return teacher
 
 

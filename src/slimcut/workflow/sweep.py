@@ -69,12 +69,13 @@ def sweep(job: Job) -> dict[str, Any]:
             compression=figures[0]["params"] / own["params"],
         )
     checks = acceptance(rows)
+    verdicts = {check["passed"] for check in checks}
     outcome = job.conclude(
         before=rows[0],
         levels=rows[1:],
         levels_of=recipe.sweep.unit,
         checks=checks,
-        accepted=all(check["passed"] is not False for check in checks),
+        accepted=False if False in verdicts else None if None in verdicts else True,
         scoring_seconds=scoring,
         files=[str(job.folder.root / name) for name in ("sweep.csv", "result.json", "plots/sweep.png", "levels")],
     )
