@@ -2,15 +2,17 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
 import torchvision
 from PIL import Image
 
+import slimcut
 from slimcut import SlimcutError
-from slimcut.card import Card
+from slimcut.card import Card, card_of
 from slimcut.data import batches
 from slimcut.data.batches import Batches
-from slimcut.data.images import decode
+from slimcut.data.images import Images, decode
 from slimcut.data.sources import open_data
 
 CARD = Card(image_size=16, mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.5))
@@ -52,6 +54,26 @@ def test_pixels_are_normalised_as_torchvision_does(folders):
     images, labels = joined(Batches(open_data(str(folders)).test, CARD).in_order())
     torch.testing.assert_close(images, torch.stack([image for image, _ in reference]))
     assert labels.tolist() == reference.targets
+
+
+@pytest.mark.parametrize("library", ["timm", "torchvision"])
+def test_a_pretrained_models_images_are_prepared_as_its_library_does(library, tmp_path, monkeypatch):
+    create = timm.create_model  # with the real configuration, but no download
+    monkeypatch.setattr(timm, "create_model", lambda name, pretrained: create(name))
+    monkeypatch.setattr(torchvision.models, "get_model", lambda name, weights: torchvision.models.squeezenet1_1())
+    model = slimcut.create_model(
+        f"{library}:{'mobilenetv2_100.ra_in1k' if library == 'timm' else 'resnet50'}", pretrained=True
+    )
+    theirs = torchvision.models.ResNet50_Weights.DEFAULT.transforms()
+    if library == "timm":
+        theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    coarse = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8))
+    photo, prepared = (np.asarray(coarse.resize(size, Image.Resampling.BICUBIC)) for size in ((512, 384), (224, 224)))
+    card = card_of(model)
+    ours = next(Batches(Images([photo, prepared], torch.zeros(2)), card).in_order())[0]
+    assert (ours[0] - theirs(Image.fromarray(photo))).abs().mean() < 0.02
+    plain = torchvision.transforms.functional.to_tensor(prepared.copy())
+    torch.testing.assert_close(ours[1], torchvision.transforms.functional.normalize(plain, card.mean, card.std))
 
 
 def test_streaming_serves_what_memory_does(folders, monkeypatch):

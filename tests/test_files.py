@@ -23,7 +23,7 @@ from tests.oracles import assert_same_outputs, enliven
 from tests.patterns import PATTERNS, Net
 
 EXAMPLE = torch.randn(2, 3, 32, 32, generator=torch.Generator().manual_seed(0))
-VERSION_1 = Path(__file__).parent / "fixtures" / "format-1.safetensors"
+FIXTURES = Path(__file__).parent / "fixtures"
 
 
 @pytest.fixture
@@ -61,18 +61,20 @@ def test_plans_compose_over_rounds(name, tmp_path):
     assert_same_outputs(slimcut.load(tmp_path / "m.safetensors", PATTERNS[name].build()), model, example)
 
 
-def test_a_version_1_file_still_opens():
-    model = slimcut.load(VERSION_1)
+@pytest.mark.parametrize(("version", "resizing"), [(1, (1.0, "bilinear")), (2, (0.875, "bicubic"))])
+def test_every_released_version_still_opens(version, resizing):
+    model = slimcut.load(FIXTURES / f"format-{version}.safetensors")
+    assert (card_of(model).crop, card_of(model).interpolation) == resizing
     assert card_of(model).classes == ("cat", "dog", "eel")
     assert [model.features[index].out_channels for index in (0, 4)] == [4, 6]
-    expected = json.loads(VERSION_1.with_suffix(".json").read_text())
+    expected = json.loads((FIXTURES / "format-1.json").read_text())
     torch.testing.assert_close(model(torch.linspace(-1, 1, 192).view(1, 3, 8, 8))[0], torch.tensor(expected))
 
 
 def test_the_file_carries_its_card_and_is_byte_stable(saved):
     with safe_open(saved, "pt") as file:
         header = json.loads(file.metadata()["slimcut"])
-    assert (header["format_version"], header["classes"][0], header["image_size"]) == (1, "猫", 32)
+    assert (header["format_version"], header["classes"][0], header["image_size"]) == (2, "猫", 32)
     slimcut.save(slimcut.load(saved), again := saved.with_name("again.safetensors"))
     assert again.read_bytes() == saved.read_bytes()
 
@@ -115,8 +117,8 @@ def test_a_damaged_file_gives_an_error_never_a_model(saved):
 
 
 def test_a_newer_version_says_to_upgrade(saved):
-    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 2})})
-    with pytest.raises(slimcut.SlimcutError, match=r"version 2.*Upgrade"):
+    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 3})})
+    with pytest.raises(slimcut.SlimcutError, match=r"version 3.*Upgrade"):
         slimcut.load(newer)
 
 
@@ -159,6 +161,8 @@ def test_onnx_is_one_file_for_any_batch_with_metadata_and_no_paths(saved, tmp_pa
         "image_size": 32,
         "mean": [0.485, 0.456, 0.406],
         "std": [0.229, 0.224, 0.225],
+        "crop": 1.0,
+        "interpolation": "bilinear",
     }
     images = torch.randn(7, 3, 32, 32)
     torch.testing.assert_close(torch.from_numpy(session.run(None, {"input": images.numpy()})[0]), model(images))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from slimcut.errors import SlimcutError
 
 _ATTRIBUTE = "_slimcut_card"
+_INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 _Model = TypeVar("_Model")
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -22,6 +23,8 @@ class Card:
     image_size: int | None = None
     mean: tuple[float, ...] | None = None  # of pixels scaled to 0..1
     std: tuple[float, ...] | None = None
+    crop: float = 1.0  # the share of an image's shorter side that the centre square takes
+    interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
         for name, kind in (("classes", str), ("mean", float), ("std", float)):
@@ -34,10 +37,15 @@ class Card:
                 f"Mean {self.mean} and std {self.std} must be for pixels scaled to 0..1, with std above 0. "
                 f"Divide 0..255 values by 255."
             )
+        if not (isinstance(self.crop, int | float) and 0 < self.crop <= 1) or self.interpolation not in _INTERPOLATIONS:
+            raise SlimcutError(
+                f"The crop must be a share above 0, and the interpolation one of {', '.join(_INTERPOLATIONS)}; not "
+                f"{self.crop!r} and {self.interpolation!r}."
+            )
 
     def preprocessing(self) -> dict[str, Any]:
         """What a program needs to feed the model and name its outputs."""
-        return {"classes": self.classes, "image_size": self.image_size, "mean": self.mean, "std": self.std}
+        return {key: getattr(self, key) for key in ("classes", "image_size", "mean", "std", "crop", "interpolation")}
 
 
 def card_of(model: object) -> Card:

@@ -23,9 +23,9 @@ class Batches:
         """Reads every image, or its header if the set will stream, so that a bad file stops the run now."""
         size, mean, std = card.image_size, card.mean, card.std
         assert size and mean and std
-        self._images, self._size, self._channels = images, size, len(mean)
+        self._images, self._size, self._card = images, size, card
         self._mean, self._std = (255 * torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
-        shape = (len(images), size, size, self._channels)
+        shape = (len(images), size, size, len(mean))
         self._pixels = torch.empty(shape, dtype=torch.uint8) if torch.Size(shape).numel() <= MEMORY_LIMIT else None
         with progress_bar("reading images") as advance:
             for start in range(0, len(images), _CHUNK):
@@ -33,7 +33,7 @@ class Batches:
                 if self._pixels is None:
                     list(map(shorter_side, pictures))
                 else:
-                    self._pixels[start : start + _CHUNK] = decode_all(pictures, size, self._channels)
+                    self._pixels[start : start + _CHUNK] = decode_all(pictures, card)
                 advance(start / len(images))
 
     def __len__(self) -> int:
@@ -68,7 +68,7 @@ class Batches:
             return
 
         def read(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return indices, decode_all(self._images.subset(indices).pictures, self._size, self._channels)
+            return indices, decode_all(self._images.subset(indices).pictures, self._card)
 
         with ThreadPoolExecutor(1) as reader:  # one batch ahead of the model
             ahead = None

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
+from slimcut.card import Card
 from slimcut.errors import SlimcutError, first_line
 
 Picture = str | NDArray[np.uint8]
@@ -47,8 +49,13 @@ def shorter_side(picture: Picture) -> int:
         raise _unreadable(picture, error) from error
 
 
-def decode(picture: Picture, size: int, channels: int) -> NDArray[np.uint8]:
-    """Upright, with the shorter side scaled to `size` and the centre square cropped; channels last."""
+def decode(
+    picture: Picture, size: int, channels: int, crop: float = 1, interpolation: str = "bilinear"
+) -> NDArray[np.uint8]:
+    """Upright, with the centre square that takes `crop` of the shorter side scaled to `size`; channels last.
+
+    An image that already has that size has been prepared, and is not cropped again.
+    """
     try:
         with _open(picture) as opened:
             image = ImageOps.exif_transpose(opened)
@@ -58,11 +65,15 @@ def decode(picture: Picture, size: int, channels: int) -> NDArray[np.uint8]:
     except Exception as error:
         raise _unreadable(picture, error) from error
     if image.size != (size, size):
-        image = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
+        image = ImageOps.fit(image, (size, size), Image.Resampling[interpolation.upper()], bleed=(1 - crop) / 2)
     return np.asarray(image).reshape(size, size, channels)
 
 
-def decode_all(pictures: Sequence[Picture], size: int, channels: int) -> torch.Tensor:
+def decode_all(pictures: Sequence[Picture], card: Card) -> torch.Tensor:
     """uint8, NHWC. Small images decode faster than threads can share them out."""
-    each = _DECODERS.map if size > 64 else map
-    return torch.from_numpy(np.stack(list(each(lambda picture: decode(picture, size, channels), pictures))))
+    assert card.image_size and card.mean
+    one = partial(
+        decode, size=card.image_size, channels=len(card.mean), crop=card.crop, interpolation=card.interpolation
+    )
+    each = _DECODERS.map if card.image_size > 64 else map
+    return torch.from_numpy(np.stack(list(each(one, pictures))))

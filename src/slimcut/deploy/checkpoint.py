@@ -16,7 +16,7 @@ from slimcut.card import Card
 from slimcut.errors import SlimcutError, first_line
 from slimcut.pruning.plan import Plan, plan_of
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 METADATA_KEY = "slimcut"
 
 
@@ -68,15 +68,16 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 )
             header = json.loads(text)
             version = header["format_version"]
-            if version != FORMAT_VERSION:
+            if version not in range(1, FORMAT_VERSION + 1):
                 raise SlimcutError(
-                    f"{path} has format version {version}, and this slimcut reads {FORMAT_VERSION}. Upgrade slimcut."
+                    f"{path} has format version {version}, and this slimcut reads up to {FORMAT_VERSION}. Upgrade slimcut."
                 )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
         if header.pop("sha256") != _digest(header, tensors):
             raise ValueError("its checksum does not match")
         plan = Plan.from_json(header.pop("plan"))
-        del header["format_version"]
+        if header.pop("format_version") == 1:
+            header |= {"crop": 1.0, "interpolation": "bilinear"}  # what every image got
         card = Card(**header)
         for name, width in card.heads.items():
             if len(tensors[f"{name}.weight"]) != width:

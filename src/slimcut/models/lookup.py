@@ -3,6 +3,7 @@
 import difflib
 import inspect
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -59,6 +60,8 @@ def _from_timm(name: str, pretrained: bool, options: dict[str, Any]) -> nn.Modul
     model = timm.create_model(name, pretrained=pretrained, **options)
     config = vars(model)["pretrained_cfg"]
     card = Card(f"timm:{name}", options, {}, pretrained, None, config["input_size"][-1], config["mean"], config["std"])
+    if pretrained:
+        card = replace(card, crop=min(config["crop_pct"], 1.0), interpolation=config["interpolation"])
     return with_card(model, card)
 
 
@@ -76,9 +79,12 @@ def _from_torchvision(name: str, pretrained: bool, options: dict[str, Any]) -> n
     preset = vars(weights.transforms())
     size = preset.get("crop_size", [224])[0]
     mean, std = preset.get("mean", IMAGENET_MEAN), preset.get("std", IMAGENET_STD)
-    return with_card(
-        model, Card(f"torchvision:{name}", torchvision_flags(model), {}, pretrained, None, size, mean, std)
-    )
+    card = Card(f"torchvision:{name}", torchvision_flags(model), {}, pretrained, None, size, mean, std)
+    if pretrained and "crop_size" in preset:
+        card = replace(
+            card, crop=min(size / preset["resize_size"][0], 1.0), interpolation=preset["interpolation"].value
+        )
+    return with_card(model, card)
 
 
 def torchvision_flags(model: nn.Module) -> dict[str, bool]:

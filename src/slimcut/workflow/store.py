@@ -29,7 +29,7 @@ def to_bytes(model: nn.Module, **preprocessing: Any) -> bytes:
 
 
 def updated(card: Card, preprocessing: dict[str, Any]) -> Card:
-    """The card with those of classes, image_size, mean and std that are given."""
+    """The card with those parts of its preprocessing that are given."""
     for name in preprocessing.keys() - card.preprocessing().keys():
         raise SlimcutError(f"Unknown argument {name}. A model carries {', '.join(card.preprocessing())}.")
     return replace(card, **{name: value for name, value in preprocessing.items() if value is not None})
