@@ -1,4 +1,4 @@
-"""How much each channel matters: |gamma| as in Network Slimming (Liu et al., 2017), or weight norm without one."""
+"""The gamma criterion: |gamma| as in Network Slimming (Liu et al., 2017), or weight norm without one."""
 
 from collections.abc import Mapping
 

@@ -79,7 +79,7 @@ def measure(model: nn.Module, example: Any) -> Measurement:
 def export_onnx(model: nn.Module, example: Any, path: str | PathLike[str], **preprocessing: Any) -> None:
     """Write one ONNX file with a free batch size, after checking its outputs in ONNX Runtime.
 
-    `classes`, `image_size`, `mean` and `std` go into its metadata, over those that the model carries.
+    The keywords are those of `save`. They go into its metadata, over what the model carries.
     """
     described = with_card(copy_with(model, {}, share=True), updated(card_of(model), preprocessing))
     write_atomically(Path(path), to_onnx(described, example))

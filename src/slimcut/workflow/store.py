@@ -36,7 +36,7 @@ def updated(card: Card, preprocessing: dict[str, Any]) -> Card:
 
 
 def save(model: nn.Module, path: str | PathLike[str], **preprocessing: Any) -> None:
-    """Write the model, cut or not, as one safetensors file. `classes`, `image_size`, `mean` and `std` go with it."""
+    """Write the model, cut or not, as one safetensors file. The keywords describe its classes and input."""
     write_atomically(Path(path), to_bytes(model, **preprocessing))
 
 
