@@ -1,6 +1,6 @@
 """Torch-Pruning on a trained model with no training: three criteria, each with BatchNorm recalibration.
 
-python -m benchmarks.rival MODEL DATA macs|params SHARE_LEFT... [--weights FILE]
+python -m benchmarks.rival MODEL DATA macs|params SHARE_LEFT... [--weights FILE] [--best-only]
 
 Each criterion is tried with global and with per-layer ranking. The one that does better in a short trial on held-out
 training images is recalibrated in full and scored.
@@ -104,14 +104,17 @@ if __name__ == "__main__":
     parser.add_argument("metric", choices=("macs", "params"))
     parser.add_argument("left", type=float, nargs="+")
     parser.add_argument("--weights", type=Path)
+    parser.add_argument("--best-only", action="store_true", help="let the trial choose the criterion too")
     given = parser.parse_args()
     contest = Contest(given.model, given.weights, given.data)
     for left in given.left:
-        for criterion in CRITERIA:
+        for criteria in [list(CRITERIA)] if given.best_only else [[each] for each in CRITERIA]:
             cuts = {
-                scope: contest.cut_to(criterion, scope == "global", given.metric, left) for scope in ("global", "layer")
+                f"{criterion}, {scope}": contest.cut_to(criterion, scope == "global", given.metric, left)
+                for criterion in criteria
+                for scope in ("global", "layer")
             }
-            scope = min(cuts, key=lambda scope: contest.trial_loss(cuts[scope]))
-            score = accuracy(contest.recalibrated(cuts[scope], CALIBRATION), contest.reported.in_order())
-            share = contest.share(cuts[scope], given.metric)
-            print(f"{given.model}, {share:.1%} of {given.metric}, {criterion}, {scope}: {score:.2%}", flush=True)
+            best = min(cuts, key=lambda name: contest.trial_loss(cuts[name]))
+            score = accuracy(contest.recalibrated(cuts[best], CALIBRATION), contest.reported.in_order())
+            share = contest.share(cuts[best], given.metric)
+            print(f"{given.model}, {share:.1%} of {given.metric}, {best}: {score:.2%}", flush=True)

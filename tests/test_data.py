@@ -68,10 +68,10 @@ def test_a_pretrained_models_images_are_prepared_as_its_library_does(library, tm
     if library == "timm":
         theirs = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     coarse = Image.fromarray(np.random.default_rng(0).integers(0, 256, (9, 12, 3), np.uint8))
-    photo, prepared = (np.asarray(coarse.resize(size, Image.Resampling.BICUBIC)) for size in ((512, 384), (224, 224)))
+    photo, prepared = (np.asarray(coarse.resize(size, Image.Resampling.BICUBIC)) for size in ((768, 384), (224, 224)))
     card = card_of(model)
     ours = next(Batches(Images([photo, prepared], torch.zeros(2)), card).in_order())[0]
-    assert (ours[0] - theirs(Image.fromarray(photo))).abs().mean() < 0.02
+    assert (ours[0] - theirs(Image.fromarray(photo))).abs().mean() < 0.01
     plain = torchvision.transforms.functional.to_tensor(prepared.copy())
     torch.testing.assert_close(ours[1], torchvision.transforms.functional.normalize(plain, card.mean, card.std))
 

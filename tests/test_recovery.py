@@ -217,6 +217,21 @@ def test_layers_that_no_gradient_reaches_are_not_taken_for_useless():
     assert widths["stem.0"][1] > 8
 
 
+def test_a_model_that_runs_only_without_gradients_is_scored_and_refitted():
+    model = Net(lambda m, x: torch.from_numpy(m.a(x).numpy()), 16, a=block(16, 16)).eval()
+    result = slimcut.prune(model, EXAMPLE, ratio={"stem": 0.5}, data=pictures(100))
+    assert (result.widths["stem.0"], result.recovery) == ((16, 8), "refit")
+
+
+@pytest.mark.parametrize("name", ["torchvision:shufflenet_v2_x0_5", "timm:mobilenetv3_small_050", "timm:regnety_002"])
+def test_library_networks_are_refitted(name):
+    data = pictures(200, (3, 32, 32))
+    model = enliven(slimcut.create_model(name), data)
+    result, unseen = slimcut.prune(model, data[:2], max_macs="90%", data=data), pictures(32, (3, 32, 32))
+    assert 0.87 <= result.after.macs / result.before.macs <= 0.9
+    assert error(result.model, model, unseen) < error(result.unrecovered, model, unseen)
+
+
 @pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
 def test_other_precisions_are_refitted_in_their_own(dtype):
     model = enliven(chain(width=16), pictures(32)).to(dtype)

@@ -70,7 +70,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             version = header["format_version"]
             if version not in range(1, FORMAT_VERSION + 1):
                 raise SlimcutError(
-                    f"{path} has format version {version}, and this slimcut reads up to {FORMAT_VERSION}. Upgrade slimcut."
+                    f"{path} has format version {version}, but this slimcut stops at {FORMAT_VERSION}. Upgrade it."
                 )
             tensors = {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118 (not a dict)
         if header.pop("sha256") != _digest(header, tensors):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from slimcut.errors import SlimcutError
 from slimcut.graph.example import batch_size
 from slimcut.graph.layers import LayerCall, layer_call
 from slimcut.graph.record import watch
@@ -48,7 +49,10 @@ def measure_sensitivities(
         count = batch_size(batch)
         samples += count
         tap = _Tap(trials)
-        total = probe(watch(model, batch, tap, gradients=True), generator)
+        try:
+            total = probe(watch(model, batch, tap, gradients=True), generator)
+        except SlimcutError:  # it runs only without gradients, as when it calls numpy()
+            return {}
         for (call, error), gradient in zip(tap.errors, tap.gradients(total), strict=True):
             if gradient is None or not gradient.any() or not gradient.isfinite().all():
                 continue
