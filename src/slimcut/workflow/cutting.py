@@ -38,7 +38,6 @@ def cut(job: Job, pruner: Pruner, request: Request, name: str) -> tuple[Stage, P
         "recovery": result.recovery,
         "seconds": seconds,
         "val_accuracy_right_after_cut": plain,
-        "recalibrated": result.recovery != "none",
         "widths": result.widths,
     }
     return Stage(name, result.model, final, details), result
