@@ -12,13 +12,15 @@ from torch import nn
 
 from slimcut.errors import NothingCutError, SlimcutError, UnreachableBudgetError
 from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.example import batch_size
 from slimcut.graph.gates import Scores, channel_gates
+from slimcut.graph.layers import count_macs
 from slimcut.graph.state import gammas, stored_tensors
 from slimcut.pruning.analysis import Analysis
 from slimcut.pruning.budget import TOLERANCE, Budget
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.choose import for_budget, for_selector
-from slimcut.pruning.costs import METRICS, Cost, CostModel, count_params, macs_on, tensor_bytes
+from slimcut.pruning.costs import METRICS, Cost, CostModel, count_params, tensor_bytes
 from slimcut.pruning.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.pruning.fold import cut_and_fold
 from slimcut.pruning.plan import Plan
@@ -87,7 +89,8 @@ class Pruner:
 
     @cached_property
     def _whole(self) -> Cost:
-        return Cost(count_params(self.model), macs_on(self.model, self._example), tensor_bytes(self.model))
+        macs = count_macs(self._analysis.graph.traces[0], batch_size(self._example))
+        return Cost(count_params(self.model), macs, tensor_bytes(self.model))
 
     @cached_property
     def whole_file(self) -> Cost:

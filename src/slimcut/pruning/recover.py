@@ -1,6 +1,7 @@
 """Mend a cut model with calibration data, and no labels."""
 
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import nn
 from slimcut.graph.layout import fast_copy
 from slimcut.graph.record import watch
 from slimcut.graph.state import copy_with, stored_tensors
-from slimcut.pruning.calibration import Calibration, take
+from slimcut.pruning.calibration import Calibration, joined, take
 from slimcut.pruning.outputs import distance
 from slimcut.pruning.plan import Plan
 from slimcut.pruning.recalibrate import recalibrate, restate
@@ -31,7 +32,8 @@ def recover(cut: Cut, method: str, calibration: Calibration) -> nn.Module | None
     """A copy of the cut model with new values, by "bn" or "refit". None if the refit is worse than none."""
     student = fast_copy(cut.smaller, cut.example)
     if method == "bn":
-        recalibrate(student, take(calibration.stream(_BN_BATCH), _BN_SAMPLES))
+        batches = take(chain(calibration.held_out, calibration.stream(_BN_BATCH)), _BN_SAMPLES)
+        recalibrate(student, joined(batches, _BN_BATCH))
         return _with_values(cut.smaller, student)
     original = fast_copy(cut.original, cut.example)
     checks = calibration.held_out or calibration.head
