@@ -98,6 +98,22 @@ def test_a_model_that_views_its_feature_maps_trains(data):
     assert history[-1].train_accuracy > 0.8
 
 
+def test_distilling_faint_feature_maps_does_not_diverge(data):
+    teacher = trained(slimcut.create_model("vgg:16,M,64"), data, epochs=6, batch_size=16, lr=0.05)[0]
+    with torch.no_grad():  # the same function, as sparse training leaves it
+        teacher.features[5].weight *= 0.02
+        teacher.features[5].bias *= 0.02
+        teacher.classifier.weight *= 50
+    images = next(data.shuffled(300))[0]
+    student = slimcut.prune(teacher, images[:2], ratio={"features.4": 0.9}, data=images).model
+    student.features[5].weight.data *= 0.5  # so that there is something to learn
+    student.classifier.weight.data *= 0.05
+    schedule = replace(PLAIN, epochs=3, batch_size=16, lr=0.003, distill=0.5)
+    history = train(student, data, lambda _: 0.0, schedule, CPU, teacher=teacher)
+    assert history[-1].loss < history[0].loss
+    assert history[-1].train_accuracy > 0.8
+
+
 def test_divergence_stops_with_its_cause(data):
     with pytest.raises(slimcut.SlimcutError, match="learning rate"):
         trained(slimcut.create_model("vgg:4"), data, epochs=3, batch_size=8, lr=1e30)

@@ -16,7 +16,8 @@ from slimcut.pruning.moments import Moments
 
 _TEMPERATURE = 4
 _MAPS = 2  # the last map of each of the last resolutions
-_MAP_WEIGHT = 5.0
+_MAP_WEIGHT = 5.0  # for its relative error
+_MOST_CURVATURE = 2.0
 
 
 @contextmanager
@@ -39,6 +40,12 @@ def _rows(feature_map: torch.Tensor) -> torch.Tensor:
     return feature_map.movedim(1, -1).flatten(0, -2)
 
 
+def _weight(widener: torch.Tensor, variance: float) -> float:
+    """Few or faint channels that stand for many make a steep loss, on which SGD diverges. Such a map counts less."""
+    curvature = 2 * float(torch.linalg.matrix_norm(widener, 2)) ** 2 / len(widener)
+    return min(_MAP_WEIGHT / variance, _MOST_CURVATURE / (curvature + 1e-30))
+
+
 class Teacher:
     """The student's maps have fewer channels, so a linear map, fitted at the start, widens them to the teacher's."""
 
@@ -53,16 +60,17 @@ class Teacher:
             if name in theirs and theirs[name].shape[2:] == each.shape[2:]
         }
         moments = {name: Moments() for name in list(ends.values())[-_MAPS:]}
-        self._variances = dict.fromkeys(moments, 1e-12)
+        variances = dict.fromkeys(moments, 1e-12)
         for batch in batches:
             ours, theirs = self._maps(batch.to(device), list(moments))
             for name, each in moments.items():
                 each.add(_rows(ours[name])[None].clone(), _rows(theirs[name])[None])
-                self._variances[name] += float(_rows(theirs[name]).var(0).mean()) / len(batches)
+                variances[name] += float(_rows(theirs[name]).var(0).mean()) / len(batches)
         self._wideners = {
             name: each.solve(ours[name].new_zeros(1, theirs[name].shape[1], ours[name].shape[1]))
             for name, each in moments.items()
         }
+        self._weights = {name: _weight(self._wideners[name][0][0], variance) for name, variance in variances.items()}
 
     def _maps(self, images: torch.Tensor, names: Sequence[str]) -> list[dict[str, torch.Tensor]]:
         found = []
@@ -83,5 +91,5 @@ class Teacher:
         for name in (name for name in self._wideners if name in ours):
             matrix, intercept = self._wideners[name]
             error = F.mse_loss(F.linear(_rows(ours[name]), matrix[0], intercept[0]), _rows(theirs[name]))
-            loss = loss + _MAP_WEIGHT * error / self._variances[name]
+            loss = loss + self._weights[name] * error
         return result, loss

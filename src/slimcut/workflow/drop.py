@@ -31,8 +31,8 @@ class _Trial:
 
 
 class _Search:
-    def __init__(self, job: Job, model: nn.Module, budget: Budget, teacher: nn.Module | None) -> None:
-        self._job, self._teacher, self._has_budget = job, teacher, bool(budget.limits)
+    def __init__(self, job: Job, model: nn.Module, budget: Budget) -> None:
+        self._job, self._teacher, self._has_budget = job, model, bool(budget.limits)
         self._limits = budget.limits or {"params": count_params(model)}
         self._pruner = pruner_for(job, model)
         self._before = hits(model, job.validation.in_order(), job.device)
@@ -78,11 +78,9 @@ class _Search:
         return _Trial(share, result, stage, tuned, drop, bound)
 
 
-def smallest_within(
-    job: Job, model: nn.Module, budget: Budget, clock: Clock | None, teacher: nn.Module | None
-) -> tuple[nn.Module, str | None]:
+def smallest_within(job: Job, model: nn.Module, budget: Budget, clock: Clock | None) -> tuple[nn.Module, str | None]:
     """The model, and what went wrong if the budget itself already loses too much. No clock means no fine-tuning."""
-    search = _Search(job, model, budget, teacher)
+    search = _Search(job, model, budget)
     limit = clock.limit if clock else job.recipe.seconds
     search.bisect(PLAIN_TRIALS, None, limit and limit / 2)
     if clock:

@@ -43,7 +43,9 @@ def finetune(
     """Train a copy. If that ends under `start`, the model's validation accuracy, by more than noise, keep the model."""
     schedule = job.recipe.finetune
     taught = score(teacher, job.validation, job.device) if teacher is not None and schedule.distill else 0
-    if teacher is None or not card_of(teacher).trained or job.near_chance(taught):
+    # A teacher from this same run is not trained out. Unless it is ahead, it would only hold the student back.
+    level = not job.card.trained and _holds(taught, start, len(job.validation))
+    if teacher is None or not card_of(teacher).trained or job.near_chance(taught) or level:
         teacher = None
     else:  # the more the cut has lost, the less a high rate can still break
         losses = max(1, (taught - start) / _SMALL_LOSS)

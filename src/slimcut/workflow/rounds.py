@@ -31,14 +31,12 @@ def expected_rounds(job: Job, load: float | None, done: int = 0) -> int:
     return count
 
 
-def run_rounds(
-    job: Job, model: nn.Module, budget: Budget, clock: Clock | None, teacher: nn.Module | None
-) -> tuple[nn.Module, str | None]:
+def run_rounds(job: Job, model: nn.Module, budget: Budget, clock: Clock | None) -> tuple[nn.Module, str | None]:
     """The last model that held the floor, and what went wrong if the first round already fell below it.
 
     No clock means no fine-tuning.
     """
-    settings = job.recipe.prune
+    settings, teacher = job.recipe.prune, model
     number, more = 0, 1
     while more:
         number += 1

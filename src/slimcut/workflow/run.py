@@ -49,10 +49,9 @@ def run(job: Job) -> dict[str, Any]:
         job.record(fit(job, model, recipe.train, seconds, "sparse training", share), "sparse")
     before = before or measure_before(job, model)
     unpruned = model
-    teacher = model if model is job.model else None  # one that started narrow is no better than its student
     tunes = clock.limit != 0 and recipe.finetune.epochs > 0
     search = smallest_within if settings.points else run_rounds
-    model, failure = search(job, model, budget, clock if tunes else None, teacher)
+    model, failure = search(job, model, budget, clock if tunes else None)
     if not tunes:
         save(unpruned, unpruned_beside(job.folder.models[".safetensors"]))
 

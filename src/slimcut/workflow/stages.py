@@ -81,7 +81,7 @@ def prune_stage(job: Job) -> dict[str, Any]:
     tried = pruner_for(job, job.model, calibrated=False).cut(replace(request, criterion=None, recovery=None))
     job.begin()
     if settings.points:
-        model, failure = smallest_within(job, job.model, request.budget(tried.before), None, None)
+        model, failure = smallest_within(job, job.model, request.budget(tried.before), None)
     else:
         stage, result = cut(job, pruner_for(job, job.model), request, "cut")
         record_cut(job, stage, result)
