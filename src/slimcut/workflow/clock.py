@@ -36,8 +36,7 @@ class Clock:
 
     def _calibrating(self) -> float:
         """Seconds that scoring and recovery take for each calibration image."""
-        settings = self.job.recipe.prune
-        criterion, recovery = settings.request(**settings.selector or {"ratio": 0.5}).methods(has_data=True)
+        criterion, recovery = self.job.recipe.prune.first_request().methods(has_data=True)
         return (
             (_SCORING * (criterion in FROM_DATA) + _REFIT * (recovery == "refit")) * self.epoch / len(self.job.training)
         )

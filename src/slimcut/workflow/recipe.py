@@ -55,7 +55,7 @@ class Pruning:
             )
         if self.calibration is not None and self.calibration < 1:
             raise SlimcutError(f"Calibration needs at least 1 image, not {self.calibration}.")
-        self.request(**self.selector or {"ratio": 0.5})
+        self.first_request()
 
     @property
     def selector(self) -> dict[str, Any]:
@@ -73,6 +73,10 @@ class Pruning:
     @property
     def points(self) -> float | None:
         return None if self.max_drop is None else parse_points(self.max_drop, "the accuracy drop")
+
+    def first_request(self) -> Request:
+        """The first cut, or a stand-in with the same options where a search or a sweep will choose it."""
+        return self.request(**self.selector or {"ratio": self.rounds[0] if self.rounds else 0.5})
 
     def request(self, **selector: Any) -> Request:
         """The recipe's cut, or another selector with the recipe's options."""

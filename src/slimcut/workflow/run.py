@@ -31,8 +31,7 @@ def run(job: Job) -> dict[str, Any]:
         raise SlimcutError("Say how small the model must be, as in --max-size 3MB, --max-params 50% or --max-drop 1.0.")
     limits = settings.max_size, settings.max_params, settings.max_macs
     Budget.parse(Cost(1, 1, 1), *limits)  # a misspelt one is refused before the slow checks
-    selector = settings.selector or {"ratio": settings.rounds[0] if settings.rounds else 0.5}
-    whole, planning, export = rehearse(job, [settings.request(**selector)], trains)
+    whole, planning, export = rehearse(job, [settings.first_request()], trains)
     budget = Budget.parse(whole, *limits)
     model, clock, cuts = _schedule(job, whole, budget, export, planning)
     if trains and _too_short_to_sparsify(job, clock):

@@ -77,7 +77,7 @@ def prune_stage(job: Job) -> dict[str, Any]:
     settings = job.recipe.prune
     if settings.rounds:
         raise SlimcutError("`slimcut prune` makes one cut. Use `slimcut run` for rounds.")
-    request = settings.request(ratio=0.5) if settings.points and not settings.selector else settings.request()
+    request = settings.first_request() if settings.points else settings.request()
     tried = pruner_for(job, job.model, calibrated=False).cut(replace(request, criterion=None, recovery=None))
     job.begin()
     if settings.points:
