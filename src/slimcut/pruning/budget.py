@@ -1,5 +1,6 @@
 """A budget says what may remain. Find the steps that land just under it."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -55,8 +56,11 @@ class Budget:
         )
 
 
-def land(steps: Steps, load: Callable[[Mask], float]) -> Mask:
-    """Take steps until the load is at most 1, passing over any that would overshoot. Takes all if none is enough."""
+def land(steps: Steps, load: Callable[[Mask], float], reach: float) -> Mask:
+    """Take steps until the load is at most 1, passing over any that would overshoot. Takes all if none is enough.
+
+    A step that stands in for one passed over is worth at most `reach` times as much.
+    """
     enough = bisect_left(range(steps.count), True, key=lambda taken: load(steps.keep_after(taken)) <= 1)
     best = steps.keep_after(enough)
     best_load = load(best)
@@ -65,6 +69,8 @@ def land(steps: Steps, load: Callable[[Mask], float]) -> Mask:
     keep = steps.keep_after(enough - 1)
     passed_over = set()
     for step in range(enough - 1, min(steps.count, enough + _LOOK_AHEAD)):
+        if reach < math.inf and steps.worth[step] > reach * steps.worth[enough - 1]:
+            break
         if steps.family[step] in passed_over:  # a family's steps only align when taken in order
             continue
         trial = keep & (steps.step_of != step)

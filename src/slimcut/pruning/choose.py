@@ -1,6 +1,8 @@
 """Turn scores into the set of channels that stay, for a budget or a classic selector."""
 
+import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -16,35 +18,60 @@ from slimcut.pruning.steps import order_steps
 
 _MULTIPLES = (8, 4, 2, 1)  # a budget takes the first that lands close enough; 8 floats fill an AVX2 register
 _REPRICINGS = 4
+_CAREFUL = 2.0  # times the worth of the step that would overshoot
+
+
+@dataclass(frozen=True)
+class Steering:
+    """For a cut that is one of several, made with harms that the caller has measured.
+
+    Landing closely can take valuable channels only because they come in small steps, and over several cuts that
+    empties narrow layers. So such a cut tries finer steps first, and one that is `rough` simply overshoots.
+    """
+
+    harms: Callable[[ChannelGraph], Scores]
+    haste: float = 0  # how much a channel's share of the MACs counts, beside its share of the budget
+    rough: bool = False
 
 
 def for_budget(
-    graph: ChannelGraph, scores: Scores, request: Request, room: Budget, predict: CostModel, priced: bool
+    graph: ChannelGraph,
+    scores: Scores,
+    request: Request,
+    room: Budget,
+    predict: CostModel,
+    priced: bool,
+    steering: Steering | None,
 ) -> Mask:
     """With `priced`, scores are harms, and the channels that do least harm for what they cost go first."""
 
-    def fill(worth: Scores, multiple: int) -> Mask:
+    def fill(worth: Scores, multiple: int, reach: float) -> Mask:
         steps = order_steps(graph, worth, multiple, adaptive=not request.round_to, even=request.scope == "layer")
-        return land(steps, lambda trial: room.load(predict(trial)))
+        return land(steps, lambda trial: room.load(predict(trial)), reach)
 
     multiples = (request.round_to,) if request.round_to else _MULTIPLES
-    if priced and request.scope == "global":
-        scores = scores / _prices(scores, room, predict, partial(fill, multiple=multiples[0]))
-    for multiple in multiples:
-        keep = fill(scores, multiple)
+    tries = [(multiple, _CAREFUL if steering else math.inf) for multiple in multiples]
+    if steering:
+        tries = [(multiples[0], 1)] if steering.rough else [*tries, (multiples[-1], math.inf)]
+    if (priced or steering) and request.scope == "global":
+        first = partial(fill, multiple=tries[0][0], reach=tries[0][1])
+        scores = scores / _prices(scores, room, predict, first, steering.haste if steering else 0)
+    for multiple, reach in tries:
+        keep = fill(scores, multiple, reach)
         if 1 - TOLERANCE * 2 / 3 <= room.load(predict(keep)) <= 1:
             break
     return keep
 
 
-def _prices(scores: Scores, room: Budget, predict: CostModel, fill: Callable[[Scores], Mask]) -> Scores:
+def _prices(scores: Scores, room: Budget, predict: CostModel, fill: Callable[[Scores], Mask], haste: float) -> Scores:
     """A channel's cost depends on how wide its neighbours stay, and on which limit binds. So cut, and price again."""
     keep, prices = np.ones(len(scores), bool), np.full(len(scores), 1e-30)
     for turn in range(1, _REPRICINGS + 1):
         keep = fill(scores / prices) if turn > 1 else keep
         cost = predict(keep).as_dict()
         metric = max(room.limits, key=lambda key: cost[key] / max(room.limits[key], 1))
-        prices += turn * predict.prices(keep, metric) / max(cost[metric], 1)
+        for key, weight in ((metric, 1), ("macs", haste)):
+            prices += turn * weight * predict.prices(keep, key) / max(cost[key], 1)
     return prices
 
 

@@ -25,7 +25,7 @@ def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
     modules = dict(model.named_modules())
     for name in (*plan.tensors.keys() - tensors.keys(), *{*map(owner, plan.sizes), *plan.biases} - modules.keys()):
         raise SlimcutError(f"The plan cuts {name}, which this model does not have. Is it the same architecture?")
-    smaller = copy_with(model, {name: _slice(name, tensors[name], cuts) for name, cuts in plan.tensors.items()}, share)
+    smaller = copy_with(model, {name: sliced(name, tensors[name], cuts) for name, cuts in plan.tensors.items()}, share)
     for new, old in zip(smaller.modules(), modules.values(), strict=True):
         _update_widths(new, old)
     for name, widths in plan.sizes.items():
@@ -35,7 +35,7 @@ def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
     return smaller
 
 
-def _slice(name: str, tensor: torch.Tensor, cuts: Iterable[AxisCut]) -> torch.Tensor:
+def sliced(name: str, tensor: torch.Tensor, cuts: Iterable[AxisCut]) -> torch.Tensor:
     result = tensor.detach()
     for each in cuts:
         fits = 0 <= each.axis < result.ndim and result.shape[each.axis] * each.groups == each.size

@@ -19,7 +19,7 @@ from slimcut.graph.state import gammas, stored_tensors
 from slimcut.pruning.analysis import Analysis
 from slimcut.pruning.budget import TOLERANCE, Budget
 from slimcut.pruning.calibration import Calibration
-from slimcut.pruning.choose import for_budget, for_selector
+from slimcut.pruning.choose import Steering, for_budget, for_selector
 from slimcut.pruning.costs import METRICS, Cost, CostModel, count_params, tensor_bytes
 from slimcut.pruning.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.pruning.fold import cut_and_fold
@@ -49,7 +49,7 @@ class PruneResult:
 
 
 @contextmanager
-def _plain_modes() -> Iterator[None]:
+def plain_modes() -> Iterator[None]:
     """Gradients on and autocast off, whatever the caller has set."""
     with torch.inference_mode(False), torch.autocast("cpu", enabled=False), ExitStack() as stack:
         if accelerator := torch.accelerator.current_accelerator(check_available=True):
@@ -61,9 +61,10 @@ class Pruner:
     """One model, analysed and scored once, from which any number of cuts can be made.
 
     `file_size` measures a model as it will be written. It is called only under a size budget.
+    `steering` stands in for the request's criterion.
     """
 
-    @_plain_modes()
+    @plain_modes()
     def __init__(
         self,
         model: nn.Module,
@@ -72,10 +73,11 @@ class Pruner:
         samples: int | None = None,
         unused: Collection[str] = (),
         file_size: Callable[[nn.Module], int] = tensor_bytes,
+        steering: Steering | None = None,
     ) -> None:
         self._analysis = Analysis(model, example, unused)
         self.model, self._example, self._data, self._samples = model, example, data, samples
-        self._file_size = file_size
+        self._file_size, self._steering = file_size, steering
         self._scores: dict[str, Scores] = {}
         tensors = stored_tensors(model)
         for name in {name for name, _ in self._analysis.graph.stored} & dict(model.named_parameters()).keys():
@@ -96,12 +98,14 @@ class Pruner:
     def whole_file(self) -> Cost:
         return replace(self._whole, bytes=self._file_size(self.model))
 
-    @_plain_modes()
+    @plain_modes()
     def scores(self, request: Request) -> Scores:
         """Infinite for protected channels. The pass over the data happens once."""
         graph, criterion = self._analysis.graph, request.methods(self._data is not None)[0]
         spared = protected(graph, request.protect)
-        if criterion in FROM_WEIGHTS:
+        if self._steering:
+            self._scores[criterion] = self._steering.harms(graph)
+        elif criterion in FROM_WEIGHTS:
             self._scores[criterion] = FROM_WEIGHTS[criterion](self.model, graph)
         elif criterion not in self._scores:
             self._scores[criterion] = FROM_DATA[criterion](self.model, self._example, graph, self._calibration)
@@ -117,7 +121,7 @@ class Pruner:
         gates = channel_gates(graph, stored_tensors(self.model), exact=request.threshold is not None)
         return np.where(protected(graph, request.protect), np.inf, gates)
 
-    @_plain_modes()
+    @plain_modes()
     def prune(self, request: Request) -> PruneResult:
         """Cut and recover."""
         method = request.methods(self._data is not None)[1]
@@ -138,7 +142,7 @@ class Pruner:
             # An ONNX file stores equal tensors once, and recovery has made some of them differ.
             reserve = max(reserve + 1, after.bytes - result.after.bytes)
 
-    @_plain_modes()
+    @plain_modes()
     def cut(self, request: Request, fold: bool = True, reserve: int = 0) -> PruneResult:
         """A checked cut, not recovered, that leaves `reserve` bytes of a size budget free.
 
@@ -164,7 +168,7 @@ class Pruner:
             gates, scores = self._gates(request), self.scores(request)
             if request.has_budget:
                 room = Budget({key: limit - unforeseen[key] for key, limit in budget.limits.items()})
-                keep = for_budget(graph, scores, request, room, predict, criterion in FROM_DATA)
+                keep = for_budget(graph, scores, request, room, predict, criterion in FROM_DATA, self._steering)
             else:
                 keep = for_selector(graph, gates, scores, request)
             if not analysis.accepts(keep):

@@ -52,5 +52,10 @@ def squared_norms(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor]) -> S
 def per_channel(graph: ChannelGraph, weight: str, axis: int, values: torch.Tensor) -> Scores:
     """Sum values that are shaped like a weight, by the channel that they belong to on this axis."""
     ids, groups = graph.stored[weight, axis]
-    sums = torch.cat([block.movedim(axis, 0).flatten(1).sum(1) for block in values.detach().float().chunk(groups)])
-    return np.bincount(ids, sums.cpu().numpy(), len(graph.pin_of)).astype(float)
+    return np.bincount(ids, sums_along(values, axis, groups).cpu().numpy(), len(graph.pin_of)).astype(float)
+
+
+def sums_along(values: torch.Tensor, axis: int, groups: int) -> torch.Tensor:
+    """One sum for each position on this axis of a weight, through all groups of a grouped convolution."""
+    others = [each for each in range(values.ndim) if each != axis]
+    return torch.cat([block.sum(others) for block in values.detach().float().chunk(groups)])

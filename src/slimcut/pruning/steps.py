@@ -17,6 +17,7 @@ from slimcut.graph.gates import Scores
 class Steps:
     step_of: Ids  # for each channel; `count` if it never goes
     family: tuple[int, ...]  # for each step; steps of one family narrow the same layers
+    worth: tuple[float, ...]  # for each step, its mean score; all 0 for an even cut
 
     @property
     def count(self) -> int:
@@ -66,7 +67,7 @@ def order_steps(
     step_of = np.full(len(sizes), len(steps))
     for number, (*_, step) in enumerate(steps):
         step_of[step] = number
-    return Steps(step_of[bundle_of], tuple(step[2] for step in steps))
+    return Steps(step_of[bundle_of], tuple(step[2] for step in steps), tuple(step[0] for step in steps))
 
 
 def _bundles(graph: ChannelGraph, scores: Scores) -> Ids:
