@@ -9,12 +9,14 @@ if TYPE_CHECKING:
     from slimcut.graph.rules import register_rule
     from slimcut.pruning.analysis import analyze
     from slimcut.workflow.api import create_model, export_onnx, measure, prune
+    from slimcut.workflow.slimmer import Slimmer
     from slimcut.workflow.store import load, save
 
 __all__ = [
     "ExportError",
     "NothingCutError",
     "SlimcutError",
+    "Slimmer",
     "UnreachableBudgetError",
     "analyze",
     "create_model",
@@ -28,6 +30,7 @@ __all__ = [
 
 # Imported on first use, so that `slimcut --help` does not wait for torch.
 _HOMES = {
+    "Slimmer": "workflow.slimmer",
     "register_rule": "graph.rules",
     "analyze": "pruning.analysis",
     **dict.fromkeys(("create_model", "export_onnx", "measure", "prune"), "workflow.api"),

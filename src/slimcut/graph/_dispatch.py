@@ -10,7 +10,17 @@ from torch.nn.modules.batchnorm import _NormBase as Norm
 from torch.nn.modules.conv import _ConvNd as Conv
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["BatchNorm", "Conv", "Norm", "Schema", "TorchDispatchMode", "operator_name", "schema_of", "storage_of"]
+__all__ = [
+    "BatchNorm",
+    "Conv",
+    "Norm",
+    "Schema",
+    "TorchDispatchMode",
+    "operator_name",
+    "rebuild_buckets",
+    "schema_of",
+    "storage_of",
+]
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,16 @@ def schema_of(func: Any) -> Schema:
         pointwise=torch.Tag.pointwise in func.tags,
         data_dependent=func.namespace != "aten" or not dynamic.isdisjoint(func.tags),
     )
+
+
+def rebuild_buckets(wrapper: Any) -> None:
+    """Make a DistributedDataParallel fit parameters that have changed shape, as unpickling it would."""
+    hooks, wrapper._comm_hooks = wrapper._comm_hooks, []
+    wrapper.reducer._remove_autograd_hooks()
+    wrapper._has_rebuilt_buckets = False
+    wrapper.__setstate__(wrapper.__getstate__())
+    for hook, state in hooks:
+        wrapper.register_comm_hook(state, hook)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

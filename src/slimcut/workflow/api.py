@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,6 @@ from slimcut.card import card_of, with_card
 from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import latencies_ms
 from slimcut.deploy.onnx_file import to_onnx
-from slimcut.errors import ExportError
 from slimcut.graph.example import call, tensors_in
 from slimcut.graph.state import copy_with
 from slimcut.pruning.budget import Amount
@@ -21,7 +21,7 @@ from slimcut.pruning.costs import count_params, macs_on
 from slimcut.pruning.prune import Pruner, PruneResult
 from slimcut.pruning.request import Request
 from slimcut.workflow.inputs import ModelOptions, open_model
-from slimcut.workflow.store import file_size, to_bytes, updated
+from slimcut.workflow.store import deployed_size, to_bytes, updated
 
 
 def prune(
@@ -43,15 +43,8 @@ def prune(
     unused: Collection[str] = (),
 ) -> PruneResult:
     """Return a smaller, checked copy of `model`, for a budget, a ratio or a threshold. See docs/python.md."""
-
-    def size(candidate: nn.Module) -> int:
-        try:
-            return file_size(candidate, example)
-        except ExportError:  # then safetensors is the only file there can be
-            return len(to_bytes(candidate))
-
     request = Request(max_size, max_params, max_macs, ratio, threshold, scope, protect, round_to, criterion, recovery)
-    return Pruner(model, example, data, calibration, unused, size).prune(request)
+    return Pruner(model, example, data, calibration, unused, partial(deployed_size, example=example)).prune(request)
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from slimcut.card import Card, with_card
-from slimcut.deploy.checkpoint import read_checkpoint, serialise
+from slimcut.deploy.checkpoint import Checkpoint, read_checkpoint, serialise
 from slimcut.deploy.files import write_atomically
 from slimcut.deploy.onnx_file import to_onnx
-from slimcut.errors import SlimcutError
+from slimcut.errors import ExportError, SlimcutError
 from slimcut.graph.state import copy_with
 from slimcut.models.heads import resize_heads
 from slimcut.models.identify import identify
@@ -42,7 +42,10 @@ def save(model: nn.Module, path: str | PathLike[str], **preprocessing: Any) -> N
 
 def load(path: str | PathLike[str], model: nn.Module | None = None) -> nn.Module:
     """Rebuild a saved model, in eval mode. For your own class, pass an uncut instance; it is left untouched."""
-    checkpoint = read_checkpoint(Path(path))
+    return rebuild(read_checkpoint(Path(path)), model, Path(path))
+
+
+def rebuild(checkpoint: Checkpoint, model: nn.Module | None, path: Path) -> nn.Module:
     card = checkpoint.card
     if model is None and card.architecture is None:
         raise SlimcutError(
@@ -58,10 +61,18 @@ def load(path: str | PathLike[str], model: nn.Module | None = None) -> nn.Module
     for name, tensor in restored.state_dict(keep_vars=True).items():
         if name in checkpoint.tensors and tensor.is_floating_point():
             tensor.data = tensor.data.to(checkpoint.tensors[name].dtype)
-    load_weights(restored, checkpoint.tensors, Path(path))
+    load_weights(restored, checkpoint.tensors, path)
     return with_card(restored.eval(), card)
 
 
 def file_size(model: nn.Module, example: Any) -> int:
     """What a size budget counts: the larger of the safetensors and the ONNX file."""
     return max(len(to_bytes(model)), len(to_onnx(model, example)))
+
+
+def deployed_size(model: nn.Module, example: Any) -> int:
+    """The same, or for a model that ONNX cannot hold, the size of the only file there can be."""
+    try:
+        return file_size(model, example)
+    except ExportError:
+        return len(to_bytes(model))

@@ -1,0 +1,179 @@
+"""Shrink a network to a budget while it trains, in a few phases, each of which ends in a cut that changes nothing.
+
+A phase picks the channels that do least for what they cost, and puts an L1 penalty on those alone. Its strength is
+each gamma's size over the time left, read afresh at every step, so they reach zero just as the phase ends however hard
+the loss resists. It acts on the weights after the optimiser's step, so no optimiser, scaler or clipping can alter it.
+"""
+
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from slimcut.errors import NothingCutError, UnreachableBudgetError
+from slimcut.graph.state import batch_norms, copy_with, stored_tensors
+from slimcut.pruning.analysis import analyze
+from slimcut.pruning.budget import Budget
+from slimcut.pruning.choose import Steering
+from slimcut.pruning.costs import Cost, count_params, macs_on, tensor_bytes
+from slimcut.pruning.plan import AxisCut, Plan
+from slimcut.pruning.prune import Pruner, PruneResult, plain_modes
+from slimcut.pruning.request import Request
+from slimcut.training.carrying import cut_in_place, layers_of
+from slimcut.training.harms import Harms, readers, trained_by
+from slimcut.training.team import ALONE, Team
+
+_FIRST, _LAST = 0.1, 0.55  # the shares of training at which the first phase starts and the last one ends
+_STEP, _MOST_PHASES = 1.2, 6  # a phase divides the cost by about this, or by more if that would take too many
+_RESERVE = 16  # bytes, for a header that says the model is trained
+
+
+@dataclass(frozen=True)
+class Goal:
+    request: Request  # with a budget
+    file_size: Callable[[nn.Module], int] = tensor_bytes
+    haste: float = 0  # how much a channel's share of the MACs counts, beside its share of the budget
+    unused: Collection[str] = ()
+
+
+class Shrinker:
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Any,
+        optimisers: Sequence[Optimizer],
+        goal: Goal,
+        twins: Sequence[nn.Module] = (),
+        team: Team = ALONE,
+    ) -> None:
+        """Raises now if the budget is out of reach. `twins` are copies that are cut along, such as an EMA."""
+        self._wrapped, self._model = model, layers_of(model)[-1]
+        self._example, self._optimisers, self._goal, self._twins, self._team = example, optimisers, goal, twins, team
+        with plain_modes():
+            graph = analyze(self._model, example, unused=goal.unused)
+            twin = copy_with(self._model, {})
+            size = tensor_bytes(twin) if goal.request.max_size is None else goal.file_size(twin)
+            whole = Cost(count_params(twin), macs_on(twin, example), size)
+        self._headers, self._readers = size - tensor_bytes(twin), readers(graph)
+        self.budget = goal.request.budget(whole)
+        self._load = self.budget.load(whole)
+        self._phases = min(_MOST_PHASES, max(1, math.ceil(math.log(self._load, _STEP))))
+        self._harms = Harms(self._model, graph, optimisers)
+        try:
+            self._choose(1, exact=False)
+        except (NothingCutError, UnreachableBudgetError) as error:
+            self._harms.stop()
+            if isinstance(error, UnreachableBudgetError) and np.isinf(self._harms.of_channels(graph)).any():
+                raise UnreachableBudgetError(f"{error} Channels that a frozen layer reads are kept too.") from None
+            raise
+        self._phase, self._done = 0, 0.0  # phases that have begun
+        self._removed = Plan()
+        self._fade(None)
+        self.warnings: list[str] = []
+
+    @property
+    def finished(self) -> bool:
+        return self._phase == self._phases and self._fading is None
+
+    def _end(self, phase: int) -> float:
+        return _FIRST + (_LAST - _FIRST) * phase / self._phases
+
+    def advance(self, done: float) -> bool:
+        """Call after each optimiser step, with the share of training that is done. Returns whether it cut."""
+        if self.finished:
+            return False
+        before, self._done = self._done, done
+        self._harms.settle()
+        removed = self._removed
+        if self._fading is not None:
+            self._pull(before, done)
+        while self._fading is None and not self.finished and done >= self._end(self._phase):
+            # Phases that the steps have passed over are merged into this one.
+            ahead = (phase for phase in range(self._phase + 1, self._phases) if self._end(phase) > done)
+            self._begin(next(ahead, self._phases))
+            if self._fading is not None and done >= self._end(self._phase):
+                self._pull(before, done)
+        return self._removed is not removed
+
+    def _choose(self, slack: float, exact: bool) -> PruneResult:
+        """A checked cut to `slack` times the budget. Unless `exact`, it may overshoot, and only predicts file sizes."""
+        goal, limits = self._goal, Budget({key: int(slack * each) for key, each in self.budget.limits.items()})
+        amounts: dict[str, Any] = limits.as_arguments()
+        request = replace(goal.request, **amounts)
+        size = goal.file_size if exact else lambda model: tensor_bytes(model) + self._headers
+        steering = Steering(self._harms.of_channels, goal.haste, rough=not exact)
+        pruner = Pruner(self._model, self._example, unused=goal.unused, file_size=size, steering=steering)
+        return pruner.cut(request, fold=False, reserve=_RESERVE)
+
+    def _begin(self, phase: int) -> None:
+        self._phase, plan = phase, None
+        if self._team.leads:
+            with suppress(NothingCutError):  # an earlier phase has gone far enough
+                last = phase == self._phases
+                result = self._choose(self._load ** (1 - phase / self._phases), exact=last)
+                if last or self.budget.load(result.after) > 1:  # only the last phase can land closely
+                    plan, self.warnings = result.plan.to_json(), list(result.warnings) * last
+        plan = self._team.share(plan)
+        self._fade(plan and Plan.from_json(plan))
+
+    def _fade(self, plan: Plan | None) -> None:
+        """Mark what to pull to zero: the channels' gammas and betas, and the weights that read them.
+
+        With the readers at zero the cut is exact for any activation, and for channels that have no BatchNorm.
+        """
+        self._fading = plan
+        self._marks: list[tuple[torch.Tensor, torch.Tensor]] = []
+        tensors, trained = stored_tensors(self._model), trained_by(self._optimisers)
+        in_norms = {each for norm in batch_norms(self._model) for each in norm.parameters(recurse=False)}
+        for name in plan.tensors if plan else ():
+            tensor, call = tensors[name], self._readers.get(name)
+            columns = plan and plan.axis(name, call.in_axis if call else 0)
+            if columns and tensor in trained and (call or tensor in in_norms):
+                self._marks.append((tensor, _going(tensor, columns)))
+        if self._phase == self._phases:
+            self._harms.stop()
+
+    @torch.no_grad()
+    def _pull(self, before: float, done: float) -> None:
+        end = self._end(self._phase)
+        share = 1.0 if done >= end else (done - before) / (end - before)
+        for tensor, going in self._marks:
+            tensor.mul_(1 - share * going)
+        if done >= end:
+            assert self._fading is not None
+            self._cut(self._fading)
+            self._fade(None)
+
+    def _cut(self, plan: Plan) -> None:
+        with plain_modes():
+            cut_in_place(self._wrapped, plan, self._optimisers, self._twins)
+        self._harms.follow(plan)
+        self._removed = self._removed.then(plan)
+
+    def state_dict(self) -> dict[str, Any]:
+        plans = {"removed": self._removed.to_json(), "fading": self._fading and self._fading.to_json()}
+        counts = {"phase": self._phase, "phases": self._phases, "load": self._load, "done": self._done}
+        return {**plans, **counts, "harms": dict(self._harms.means), "warnings": self.warnings}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Cuts the model, which must be as wide as at the start, so that its saved weights fit."""
+        self._cut(Plan.from_json(state["removed"]))
+        self._phase, self._phases, self._load, self._done = (state[key] for key in ("phase", "phases", "load", "done"))
+        self._harms.means = dict(state["harms"])
+        self.warnings = list(state["warnings"])
+        self._fade(state["fading"] and Plan.from_json(state["fading"]))
+
+
+def _going(tensor: torch.Tensor, columns: AxisCut) -> torch.Tensor:
+    """1 where the cut removes and 0 elsewhere, to broadcast over the tensor."""
+    going = torch.from_numpy(~columns.mask).to(tensor).view(columns.groups, -1)
+    if columns.axis == 0:
+        return going.view(-1, *[1] * (tensor.ndim - 1))
+    rows = going.repeat_interleave(len(tensor) // columns.groups, 0) if columns.groups > 1 else going
+    return rows.view(*rows.shape, *[1] * (tensor.ndim - 2))
