@@ -1,6 +1,6 @@
 """The headline run, timed from outside and scored without slimcut's own code.
 
-python -m benchmarks.vgg_cifar10 CIFAR10_FOLDER OUT
+python -m benchmarks.vgg_cifar10 CIFAR10_FOLDER OUT [TIME]
 """
 
 import json
@@ -27,9 +27,10 @@ def onnx_accuracy(file: Path, split: Path) -> tuple[float, int]:
 
 
 if __name__ == "__main__":
-    data, out = map(Path, sys.argv[1:])
-    command = ["run", "vgg11-slim", "--data", data, "--max-size", "3MB", "--time", "60m", "--out", out]
-    run_timed([*command, "--criterion", "gamma", "--recovery", "bn"])
+    data, out = map(Path, sys.argv[1:3])
+    time = sys.argv[3] if len(sys.argv) > 3 else "60m"
+    command = ["run", "vgg11-slim", "--data", data, "--max-size", "3MB", "--time", time, "--out", out]
+    run_timed(command)
     for name in ("model.safetensors", "model.onnx"):
         print(f"{name}: {(out / name).stat().st_size:,} bytes")
     print("accuracy: {:.2%} on {:,} images".format(*onnx_accuracy(out / "model.onnx", data / "test")))

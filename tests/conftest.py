@@ -1,4 +1,7 @@
 import json
+import math
+import os
+from itertools import count
 
 import pytest
 import torch
@@ -7,9 +10,15 @@ from typer.testing import CliRunner
 
 from slimcut.cli.app import app
 from slimcut.data.sources import DEMO_DATA, open_data
+from slimcut.training import loop
 
 SMALL = "vgg:16,M,32,32"
 QUICK = ("--epochs", 4, "--finetune-epochs", 3, "--batch-size", 16)
+STAGED = (*QUICK, "--no-shrink")
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # one core for each worker, and for the processes that it starts
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(autouse=True)
@@ -22,10 +31,10 @@ def folders(tmp_path_factory):
     """Three Fashion-MNIST classes as 16 px class folders: 100 training and 40 test images of each."""
     root = tmp_path_factory.mktemp("folders")
     sample = open_data(DEMO_DATA)
-    for split, images, count in (("train", sample.train, 100), ("test", sample.test, 40)):
+    for split, images, each in (("train", sample.train, 100), ("test", sample.test, 40)):
         for name in ("Bag", "Sneaker", "Trouser"):
             (root / split / name).mkdir(parents=True)
-            for index in (images.labels == sample.classes.index(name)).nonzero()[:count, 0].tolist():
+            for index in (images.labels == sample.classes.index(name)).nonzero()[:each, 0].tolist():
                 Image.fromarray(images.pictures[index]).resize((16, 16)).save(root / split / name / f"{index}.png")
     return root
 
@@ -47,10 +56,28 @@ def cli():
 @pytest.fixture(scope="session")
 def finished(cli, folders, tmp_path_factory):
     out = tmp_path_factory.mktemp("finished")
-    return out, cli("run", SMALL, "--data", folders, "--max-size", "30kB", *QUICK, "--out", out, "--json")
+    return out, cli("run", SMALL, "--data", folders, "--max-size", "30kB", *STAGED, "--out", out, "--json")
 
 
 @pytest.fixture(scope="session")
 def trained_file(finished):
     """SMALL at full width, trained on `folders`."""
     return finished[0] / "stages" / "sparse.safetensors"
+
+
+@pytest.fixture
+def every_step(monkeypatch):
+    """A checkpoint after each one."""
+    monkeypatch.setattr(loop, "CHECKPOINT_SECONDS", 0)
+    monkeypatch.setattr(loop, "_CHECKPOINT_SHARE", math.inf)
+
+
+def fail_after(monkeypatch, owner, name, calls, error):
+    real, counter = getattr(owner, name), count()
+
+    def failing(*arguments):
+        if next(counter) == calls:
+            raise error
+        return real(*arguments)
+
+    monkeypatch.setattr(owner, name, failing)

@@ -1,4 +1,5 @@
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -89,10 +90,19 @@ def test_streaming_serves_what_memory_does(folders, monkeypatch):
 
 
 def test_augmentation_shifts_and_flips_each_image_on_its_own():
-    dot = torch.zeros(400, 1, 9, 9, dtype=torch.uint8)
-    dot[:, :, 4, 2] = 1
-    places = {tuple(each) for each in batches._augment(dot, True, 1).nonzero()[:, 2:].tolist()}
+    dot = np.zeros((9, 9), np.uint8)
+    dot[4, 2] = 255
+    source = Batches(Images([dot] * 400, torch.zeros(400).long()), Card(image_size=9, mean=(0,), std=(1,)))
+    places = {tuple(each) for each in next(source.shuffled(400, True, 0.1))[0].nonzero()[:, 2:].tolist()}
     assert places == {(row, column) for row in (3, 4, 5) for column in (1, 2, 3, 5, 6, 7)}
+
+
+def test_a_seeded_epoch_is_the_same_in_parts_and_from_its_middle(folders):
+    epoch = partial(Batches(open_data(str(folders)).train, CARD).shuffled, 63, True, 0.125, seed=1)
+    whole = list(epoch())
+    assert all(map(torch.equal, joined(epoch(skip=2)), joined(whole[2:])))
+    halves = [half for pair in zip(epoch(part=(0, 2)), epoch(part=(1, 2)), strict=True) for half in pair]
+    assert all(map(torch.equal, joined(halves), joined(whole)))
 
 
 def test_clutter_is_ignored_and_a_missing_class_shifts_no_label(copied):

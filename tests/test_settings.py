@@ -52,6 +52,28 @@ def test_flags_override_a_recipe_and_fewer_epochs_keep_its_shape():
     assert recipe.prune.selector == {"max_size": "3MB"}
 
 
+@pytest.mark.parametrize(
+    ("flags", "shrinks"),
+    [
+        ({}, True),
+        ({"train": {"epochs": 3, "lr": 0.05}, "finetune": {"epochs": 0, "batch_size": 8}}, True),
+        ({"shrink": False}, False),
+        ({"time": "0"}, False),
+        ({"train": {"l1": 1e-4}}, False),
+        ({"finetune": {"freeze": 1}}, False),
+        ({"prune": {"max_size": "3MB", "criterion": "gamma"}}, False),
+        ({"prune": {"ratio": 0.5}}, False),
+    ],
+)
+def test_a_setting_of_the_separate_stages_selects_them(flags, shrinks):
+    assert load_recipe(None, {"prune": {"max_size": "3MB"}, **flags}).shrinks == shrinks
+
+
+def test_adamw_gets_a_rate_of_its_own_unless_one_is_given():
+    rates = [load_recipe(None, {"train": {"optimizer": "adamw", "lr": lr}}).train.lr for lr in (None, 1e-4)]
+    assert rates == pytest.approx([3e-3, 1e-4])
+
+
 def test_a_file_saved_on_windows_changes_only_its_keys(tmp_path):
     (tmp_path / "r.toml").write_bytes(b'\xef\xbb\xbf[train]\r\nl1 = 1e-3\r\n[prune.ratio]\r\n"a.b" = 0.5\r\n')
     recipe = load_recipe(str(tmp_path / "r.toml"), {})

@@ -22,7 +22,7 @@ DEEP = ("--max-params", "10%")
 
 
 def test_time_0_refits_and_trains_nothing(cli, trained_file, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.training.loop._Stepper", None)
+    monkeypatch.setattr("slimcut.training.stepper.Stepper", None)
     result = cli("run", trained_file, "--data", folders, *DEEP, "--time", 0, "--out", tmp_path, "--json").json
     [stage] = result["stages"]
     assert (stage["criterion"], stage["recovery"]) == ("reconstruction", "refit")
@@ -73,7 +73,7 @@ def test_fine_tuning_follows_the_teacher_and_keeps_a_better_start(cli, refitted,
 
 
 def test_forgetting_held_out_training_images_does_not_undo_fine_tuning(cli, refitted, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.workflow.fitting.accuracy", lambda *_: 0.5)
+    monkeypatch.setattr("slimcut.workflow.workers.validation_accuracy", lambda *_: 0.5)
     arguments = ("--data", folders, "--epochs", 1, "--json")
     assert cli("finetune", refitted, *arguments, "--out", tmp_path / "a").json["stages"][0]["kept"]
     wrecked = cli("finetune", refitted, *arguments, "--lr", 30, "--distill", 0, "--out", tmp_path / "b").json

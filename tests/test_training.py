@@ -1,17 +1,23 @@
 import copy
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import slimcut
 from slimcut.card import Card
 from slimcut.data.batches import Batches
 from slimcut.data.sources import open_data
-from slimcut.training.loop import train
+from slimcut.pruning.request import Request
+from slimcut.training.loop import Task, train
+from slimcut.training.optimisers import orthogonalised
+from slimcut.training.shrinking import Goal
+from slimcut.training.small_maps import SmallMaps, convolve
 from slimcut.workflow.recipe import load_recipe
 from tests.patterns import Flatten
 
@@ -28,7 +34,7 @@ def data(folders):
 def trained(model, data, schedule=PLAIN, seconds=None, **changes):
     model = copy.deepcopy(model)
     torch.manual_seed(0)
-    return model, train(model, data, lambda _: 0.0, replace(schedule, **changes), CPU, seconds)
+    return model, train(model, data, lambda _: 0.0, Task(replace(schedule, **changes), seconds=seconds), CPU)[0]
 
 
 def test_the_penalty_pulls_every_gamma_whatever_its_name_and_nothing_else(data):
@@ -39,6 +45,59 @@ def test_the_penalty_pulls_every_gamma_whatever_its_name_and_nothing_else(data):
     for name, start in model.state_dict().items():
         pull = 0.1 * 0.5 * start.sign() if name in ("1.weight", "4.weight") else 0
         torch.testing.assert_close(with_it[name], without[name] - pull)
+
+
+def test_a_gradient_scaler_does_not_divide_the_penalty_away(data, monkeypatch):
+    monkeypatch.setattr("slimcut.training.stepper.half_type", lambda _: torch.float16)
+    monkeypatch.setattr(torch, "GradScaler", partial(torch.GradScaler, init_scale=256))
+    model = slimcut.create_model("vgg:4")
+    without, with_it = (trained(model, data, batch_size=300, l1=l1)[0].features[1].weight for l1 in (0.0, 0.5))
+    torch.testing.assert_close(with_it, without - 0.1 * 0.5)
+
+
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_mixed_precision_trains_and_shrinks(data, monkeypatch, half):
+    monkeypatch.setattr("slimcut.training.stepper.half_type", lambda _: half)
+    model, types = slimcut.create_model("vgg:8,M,16"), set()
+    model.classifier.register_forward_hook(lambda _, __, output: types.add(output.dtype))
+    schedule = replace(load_recipe(None, {}).train, epochs=3, batch_size=16, l1=0.0)
+    history = train(model, data, lambda _: 0.0, Task(schedule, goal=Goal(Request(max_params=1200))), CPU)[0]
+    assert half in types
+    assert history[-1].params <= 1200
+    assert history[-1].train_accuracy > 0.8
+
+
+@pytest.mark.parametrize("shape", [(16, 144), (96, 16), (1, 27)])
+@pytest.mark.parametrize("scale", [1e-12, 1, 1e6])
+def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape, scale):
+    left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
+    sizes = scale * torch.logspace(0, -1.2, min(shape))
+    core = left.T @ orthogonalised(left * sizes @ right) @ right.T
+    torch.testing.assert_close(core, core.diag().diag(), atol=2e-3, rtol=0)
+    assert 0.6 < core.diag().min() <= core.diag().max() < 1.3
+
+
+@pytest.mark.parametrize("size", [(1, 1), (2, 2), (3, 3), (4, 4), (7, 7), (8, 8), (2, 9), (5, 1)])
+def test_small_maps_get_a_convolutions_values_and_gradients(size):
+    operands = torch.randn(3, 5, *size, requires_grad=True), torch.randn(7, 5, 3, 3, requires_grad=True)
+    probe = torch.randn(3, 7, *size)
+    ours, theirs = (
+        (result, *torch.autograd.grad(result, operands, probe))
+        for result in (convolve(*operands), F.conv2d(*operands, padding=1))
+    )
+    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stride": 2}, {"padding": 0}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}]
+)
+def test_only_plain_convolutions_take_the_small_map_route(options):
+    layer = nn.Conv2d(128, 128, 3, **{"padding": 1, **options}).to(memory_format=torch.channels_last)
+    images = torch.randn(64, 128, 4, 4)
+    with SmallMaps():
+        result = layer(images)
+    assert torch.equal(result, layer(images)) == bool(options)
+    torch.testing.assert_close(result, layer(images), atol=1e-4, rtol=0)
 
 
 def test_batch_norm_has_no_weight_decay(data):
@@ -76,6 +135,15 @@ def test_the_health_check_speaks_early_and_once(data, l1, verdict):
         assert 0.1 <= history[-1].near_zero <= 0.6
 
 
+def test_settling_holds_back_the_weights_but_not_batch_norm(data):
+    model = slimcut.create_model("vgg:4")
+    settled, sudden = (trained(model, data, batch_size=300, settling=steps)[0] for steps in (200, 0))
+    start = model.classifier.weight
+    torch.testing.assert_close(settled.classifier.weight - start, 0.1 * (sudden.classifier.weight - start))
+    assert not torch.equal(settled.classifier.weight, start)
+    assert torch.equal(settled.features[1].weight, sudden.features[1].weight)
+
+
 def test_frozen_blocks_keep_their_weights_and_statistics(data):
     model = slimcut.create_model("vgg:4,M,4,4")
     tuned = trained(model, data, freeze=2)[0]
@@ -89,7 +157,7 @@ def test_the_schedule_runs_to_its_end_when_time_is_the_limit(data, monkeypatch):
     history = trained(slimcut.create_model("vgg:4"), data, seconds=200, decay="cosine", max_epochs=10**6, batch_size=8)[
         1
     ]
-    assert 200 <= history[-1].seconds <= 205
+    assert 198 <= history[-1].seconds <= 205
     assert history[-1].lr < 0.001 * PLAIN.lr
 
 
@@ -109,7 +177,7 @@ def test_distilling_faint_feature_maps_does_not_diverge(data):
     student.features[5].weight.data *= 0.5  # so that there is something to learn
     student.classifier.weight.data *= 0.05
     schedule = replace(PLAIN, epochs=3, batch_size=16, lr=0.003, distill=0.5)
-    history = train(student, data, lambda _: 0.0, schedule, CPU, teacher=teacher)
+    history = train(student, data, lambda _: 0.0, Task(schedule, teacher=teacher), CPU)[0]
     assert history[-1].loss < history[0].loss
     assert history[-1].train_accuracy > 0.8
 

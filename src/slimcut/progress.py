@@ -18,9 +18,8 @@ console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_
 def progress_bar(label: str) -> Iterator[Callable[[float], None]]:
     """Show a bar with the time left, on a terminal. Yields a function that takes the share done."""
     columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
-    with Progress(
-        *columns, console=console, transient=True, refresh_per_second=2, disable=not console.is_terminal
-    ) as bar:
+    hidden = not console.is_terminal or log.level > logging.WARNING
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=hidden) as bar:
         task = bar.add_task(label, total=1)
         yield lambda share: bar.update(task, completed=share)
 

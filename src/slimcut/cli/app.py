@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
@@ -19,7 +20,7 @@ from slimcut.progress import console, log
 if TYPE_CHECKING:
     from slimcut.workflow.inputs import ModelOptions
 
-NOT_MET, BAD_INPUT = 1, 2
+NOT_MET, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _DEMO_MODEL = "vgg:16,M,32,M,64,64,M,128"
 
 app = typer.Typer(
@@ -36,15 +37,30 @@ class _Stderr(logging.Handler):
         console.print("Warning: " * warning + record.getMessage(), style="yellow" if warning else None)
 
 
-def _execute(work: Callable[[], Mapping[str, Any]], show: Callable[[Mapping[str, Any]], None], as_json: bool) -> None:
+def _execute(
+    work: Callable[[], Mapping[str, Any]],
+    show: Callable[[Mapping[str, Any]], None],
+    as_json: bool,
+    is_job: bool = False,
+) -> None:
+    """Under torchrun, the ranks after 0 take part only in a job, and say nothing but errors."""
+    leads = os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
+    if not leads and not is_job:
+        return
     log.handlers, log.propagate = [_Stderr()], False
-    log.setLevel(logging.INFO)
+    log.setLevel(logging.INFO if leads else logging.ERROR)
     try:
         with redirect_stdout(sys.stderr):  # a model that prints must not spoil the JSON
             result = work()
     except (SlimcutError, OSError) as error:
         console.print(f"Error: {error}", style="red")
         raise typer.Exit(NOT_MET if isinstance(error, NotMetError) else BAD_INPUT) from None
+    except KeyboardInterrupt:
+        if leads and is_job:
+            console.print("Interrupted. Run the same command to go on from the last checkpoint.")
+        raise typer.Exit(INTERRUPTED) from None
+    if not leads:
+        return
     if as_json:
         print(json.dumps(result))
     else:
@@ -64,23 +80,18 @@ def _run_job(command: str, given: dict[str, Any]) -> None:
     started = monotonic()
 
     def work() -> dict[str, Any]:
-        from slimcut.workflow import run, stages, sweep
-        from slimcut.workflow.job import Job, Order
+        from slimcut.workflow.commands import carry_out
+        from slimcut.workflow.job import Order
 
-        verbs = {
-            "train": stages.train_stage,
-            "prune": stages.prune_stage,
-            "finetune": stages.finetune_stage,
-            "sweep": sweep.sweep,
-        }
         flags = o.recipe_flags(command, given)
         settings = {key: given[key] for key in ("data", "out", "recipe", "seed", "overwrite")}
         order = Order(
             command, _model_options(given), flags=flags, teacher=given.get("teacher"), started=started, **settings
         )
-        return verbs.get(command, run.run)(Job(order))
+        return carry_out(order)
 
-    _execute(work, display.show_sweep if command == "sweep" else display.show_comparison, given["as_json"])
+    show = display.show_sweep if command == "sweep" else display.show_comparison
+    _execute(work, show, given["as_json"], is_job=True)
 
 
 @app.command()
@@ -99,12 +110,13 @@ def run(
     criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
     time: o.Time = None, epochs: o.Epochs = None, finetune_epochs: o.FinetuneEpochs = None,
     lr: o.Lr = None, finetune_lr: o.FinetuneLr = None, batch_size: o.BatchSize = None,
+    optimizer: o.Optimizer = None, shrink: o.Shrink = None,
     l1: o.L1 = None, freeze: o.Freeze = None, distill: o.Distill = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
-    """Train sparsely, cut to a budget, fine-tune, export, and measure before and after."""
+    """Train or cut a model to a budget, export it, and measure before and after."""
     _run_job("run", locals())
 
 
@@ -127,6 +139,7 @@ def sweep(
 def train(
     model: o.Model, data: o.Data, out: o.OutOrFile,
     time: o.Time = None, epochs: o.Epochs = None, lr: o.Lr = None, batch_size: o.BatchSize = None, l1: o.L1 = None,
+    optimizer: o.Optimizer = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
@@ -154,7 +167,7 @@ def prune(
 def finetune(
     model: o.Model, data: o.Data, out: o.OutOrFile,
     time: o.Time = None, epochs: o.Epochs = None, lr: o.Lr = None, batch_size: o.BatchSize = None,
-    freeze: o.Freeze = None, distill: o.Distill = None, teacher: o.Teacher = None,
+    freeze: o.Freeze = None, distill: o.Distill = None, teacher: o.Teacher = None, optimizer: o.Optimizer = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
@@ -207,4 +220,5 @@ def inspect(
 
 
 def main() -> None:
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages: far fewer page faults
     app(prog_name="slimcut")

@@ -61,8 +61,13 @@ SweepTime = Annotated[str | None, _training(help="Fine-tune the levels, within t
 Time = Annotated[str | None, _training(help="For the whole command: 90s, 60m, 1h30m. 0 means no training.")]
 Epochs = Annotated[int | None, _training(help="Epochs; in `run` and `sweep`, those of sparse training.")]
 FinetuneEpochs = Annotated[int | None, _training(help="Epochs of fine-tuning after each cut.")]
-Lr = Annotated[float | None, _training(help="Peak learning rate; in `run`, that of sparse training.")]
+Lr = Annotated[float | None, _training(help="Peak learning rate; in `run`, that of the first stage.")]
 FinetuneLr = Annotated[float | None, _training(help="Peak learning rate of fine-tuning.")]
+Optimizer = Annotated[str | None, _training(help="muon, sgd or adamw.")]
+Shrink = Annotated[
+    bool | None,
+    _training("--shrink/--no-shrink", help="Reach the budget while training: the default for an untrained model."),
+]
 BatchSize = Annotated[int | None, _training(help="Images in a training step.")]
 L1 = Annotated[float | None, _training("--l1", help="A fixed strength for the penalty on gamma, such as 1e-4.")]
 Distill = Annotated[
@@ -97,12 +102,14 @@ def _ratio(texts: list[str] | None) -> str | dict[str, str] | None:
 def recipe_flags(command: str, given: dict[str, Any]) -> dict[str, Any]:
     """A command's arguments in the shape of a recipe file."""
     get = given.get
-    own = {"epochs": get("epochs"), "lr": get("lr"), "batch_size": get("batch_size")}
-    later = {"epochs": get("finetune_epochs"), "lr": get("finetune_lr"), "batch_size": get("batch_size")}
+    both = {key: get(key) for key in ("batch_size", "optimizer")}
+    own = {"epochs": get("epochs"), "lr": get("lr"), **both}
+    later = {"epochs": get("finetune_epochs"), "lr": get("finetune_lr"), **both}
     plain: tuple[str, ...] = ("max_size", "max_params", "max_macs", "scope", "threshold", "round_to", "min_accuracy")
     plain += ("max_drop", "criterion", "recovery", "calibration")
     return {
         "time": get("time"),
+        "shrink": get("shrink"),
         "train": {} if command == "finetune" else {**own, "l1": get("l1")},
         "prune": {
             **{key: get(key) for key in plain},

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 
 from slimcut.card import Card
 from slimcut.data.images import Images, decode_all, shorter_side
@@ -13,6 +12,7 @@ from slimcut.progress import progress_bar
 
 MEMORY_LIMIT = 500_000_000  # bytes of pixels for one split
 _CHUNK = 256
+_CPU = torch.device("cpu")
 _EVAL_PIXELS = 128 * 32 * 32
 
 Batch = tuple[torch.Tensor, torch.Tensor]
@@ -27,6 +27,7 @@ class Batches:
         self._mean, self._std = (255 * torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
         shape = (len(images), size, size, len(mean))
         self._pixels = torch.empty(shape, dtype=torch.uint8) if torch.Size(shape).numel() <= MEMORY_LIMIT else None
+        self._resident: dict[torch.device, torch.Tensor] = {}
         with progress_bar("reading images") as advance:
             for start in range(0, len(images), _CHUNK):
                 pictures = images.pictures[start : start + _CHUNK]
@@ -46,29 +47,52 @@ class Batches:
     def in_order(self, order: torch.Tensor | None = None) -> Iterator[Batch]:
         """Every image once, unchanged."""
         order = torch.arange(len(self)) if order is None else order
-        return self._serve(order.split(max(8, _EVAL_PIXELS // self._size**2)))
+        for indices, pixels in self._read(
+            order.split(max(8, _EVAL_PIXELS // self._size**2)) if len(order) else (), _CPU
+        ):
+            yield self._normalised(pixels), self._images.labels[indices]
 
     def steps(self, batch_size: int) -> int:
         return max(1, len(self) // batch_size)
 
-    def shuffled(self, batch_size: int, flip: bool = False, shift: float = 0) -> Iterator[Batch]:
-        """One epoch of whole batches. `shift` is the largest translation, as a share of the side."""
-        order = torch.randperm(len(self)).split(batch_size)[: self.steps(batch_size)]
-        return self._serve(order, flip, round(shift * self._size))
+    def shuffled(
+        self,
+        batch_size: int,
+        flip: bool = False,
+        shift: float = 0,
+        *,
+        seed: int | None = None,
+        skip: int = 0,
+        part: tuple[int, int] = (0, 1),
+        device: torch.device = _CPU,
+    ) -> Iterator[Batch]:
+        """One epoch of whole batches. `shift` is the largest translation, as a share of the side.
 
-    def _serve(self, order: Iterable[torch.Tensor], flip: bool = False, shift: int = 0) -> Iterator[Batch]:
-        for indices, pixels in self._read(order):
-            images = _augment(pixels.permute(0, 3, 1, 2), flip, shift)
-            images = images.to(torch.float32, memory_format=torch.contiguous_format)
-            yield images.sub_(self._mean).div_(self._std), self._images.labels[indices]
+        A `seed` fixes the order and each image's augmentation, whichever batches are skipped, and whichever `part`
+        of each batch, as (number, count), is asked for. Images that fit in memory stay on the device.
+        """
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        batches = torch.randperm(len(self), generator=generator).split(batch_size)[skip : self.steps(batch_size)]
+        reach = round(shift * self._size)
+        moves = torch.randint(2 * reach + 1, (2, len(self)), generator=generator).to(device)
+        mirrored = ((torch.rand(len(self), generator=generator) < 0.5) & flip).to(device)
+        labels = self._images.labels.to(device)
+        for indices, pixels in self._read((each.tensor_split(part[1])[part[0]] for each in batches), device):
+            yield self._normalised(_augment(pixels, moves[:, indices] - reach, mirrored[indices])), labels[indices]
 
-    def _read(self, order: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
+        images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+        return images.sub_(self._mean.to(images.device)).div_(self._std.to(images.device))
+
+    def _read(self, order: Iterable[torch.Tensor], device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if self._pixels is not None:
-            yield from ((indices, self._pixels[indices]) for indices in order)
+            if device not in self._resident:
+                self._resident[device] = self._pixels.to(device)
+            yield from ((indices, self._resident[device][indices]) for indices in (each.to(device) for each in order))
             return
 
         def read(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return indices, decode_all(self._images.subset(indices).pictures, self._card)
+            return indices.to(device), decode_all(self._images.subset(indices).pictures, self._card).to(device)
 
         with ThreadPoolExecutor(1) as reader:  # one batch ahead of the model
             ahead = None
@@ -92,12 +116,10 @@ class Mixed:
         return self.batches.in_order(torch.randperm(len(self.batches), generator=generator))
 
 
-def _augment(images: torch.Tensor, flip: bool, shift: int) -> torch.Tensor:
-    count, size = len(images), images.shape[-1]
-    if shift:
-        windows = F.pad(images, (shift,) * 4, "reflect").unfold(2, size, 1).unfold(3, size, 1)
-        rows, columns = torch.randint(2 * shift + 1, (2, count))
-        images = windows[torch.arange(count), :, rows, columns]
-    if flip:
-        images = torch.where(torch.rand(count, 1, 1, 1) < 0.5, images.flip(3), images)
-    return images
+def _augment(pixels: torch.Tensor, moves: torch.Tensor, mirrored: torch.Tensor) -> torch.Tensor:
+    """Shift each NHWC image by its own rows and columns, reflecting at the border, and mirror some: one gather."""
+    count, size = pixels.shape[:2]
+    rows, columns = size - 1 - (size - 1 - (torch.arange(size, device=moves.device) + moves[..., None]).abs()).abs()
+    columns = torch.where(mirrored[:, None], columns.flip(1), columns)
+    sources = (rows[:, :, None] * size + columns[:, None]).view(count, -1, 1).expand(-1, -1, pixels.shape[3])
+    return pixels.flatten(1, 2).gather(1, sources).view(pixels.shape)

@@ -80,12 +80,12 @@ class Teacher:
             found.append(maps)
         return found
 
-    def compare(self, images: torch.Tensor) -> tuple[Any, torch.Tensor]:
-        """Run both models. Returns the student's result and its loss against the teacher."""
+    def compare(self, images: torch.Tensor, forward: nn.Module) -> tuple[Any, torch.Tensor]:
+        """Run both models, the student through `forward`, which may wrap it. Returns its result and its loss."""
         with torch.no_grad(), _capturing(self._model, list(self._wideners)) as theirs:
             wanted = next(tensors_in(self._model(images.clone())))
         with _capturing(self._student, list(self._wideners)) as ours:
-            result = self._student(images)
+            result = forward(images)
         given, wanted = (F.log_softmax(each / _TEMPERATURE, 1) for each in (next(tensors_in(result)), wanted))
         loss = _TEMPERATURE**2 * F.kl_div(given, wanted, reduction="batchmean", log_target=True)
         for name in (name for name in self._wideners if name in ours):

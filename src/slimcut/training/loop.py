@@ -1,41 +1,50 @@
-"""Train a classifier for a number of epochs or of seconds. Sparse training and fine-tuning are both this loop."""
+"""Train a classifier for a number of epochs or of seconds. Every training stage is this loop."""
 
 import copy
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+import zlib
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from itertools import islice
-from typing import Protocol
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from slimcut.errors import SlimcutError
-from slimcut.graph._dispatch import BatchNorm
-from slimcut.graph.example import tensors_in
-from slimcut.graph.layout import set_format, use_fast_format
-from slimcut.graph.state import batch_norms
 from slimcut.progress import log, progress_bar
-from slimcut.training.distillation import Teacher
-from slimcut.training.freezing import first_blocks
+from slimcut.pruning.costs import count_params
 from slimcut.training.schedule import Schedule
+from slimcut.training.shrinking import Goal, Shrinker
 from slimcut.training.sparsity import NEAR_ZERO, Penalty, gamma_magnitudes, share_near_zero
-from slimcut.units import format_duration
+from slimcut.training.stepper import Stepper, TrainingData, stepping
+from slimcut.training.team import ALONE, Team
+from slimcut.units import format_count, format_duration
 
-_AUXILIARY_WEIGHT = 0.3  # for extra heads that run only in training, as in GoogLeNet
-_TEACHER_BATCHES = 4  # on which its feature maps are matched to the student's
-_MOST_GRADIENT = 10.0
+CHECKPOINT_SECONDS = 15.0  # so that a slow step or a validation pass still leaves them under 30 apart
+_CHECKPOINT_SHARE = 0.02  # of the time, at most
 _HEARTBEAT = 120  # seconds without a line after which a long epoch says where it is
 
+State = Mapping[str, Any]
 
-class TrainingData(Protocol):
-    def steps(self, batch_size: int) -> int: ...
 
-    def shuffled(self, batch_size: int, flip: bool, shift: float) -> Iterable[tuple[torch.Tensor, torch.Tensor]]: ...
+@dataclass(frozen=True)
+class Task:
+    """Train for `schedule.epochs`; or, given `seconds`, until then or `schedule.max_epochs`.
+
+    The schedule follows whichever of the two is further along, so it always runs to its end.
+    """
+
+    schedule: Schedule
+    label: str = "train"
+    seconds: float | None = None  # from now, also for a stage that is resumed
+    seed: int = 0
+    sparsity: float = 0.5  # the share of gammas that an automatic penalty should bring to zero
+    goal: Goal | None = None  # a budget to shrink to
+    teacher: nn.Module | None = None  # to distil from, if the schedule does
+    resume: State | None = None  # a checkpoint of this task
 
 
 @dataclass(frozen=True)
@@ -44,6 +53,7 @@ class Epoch:
     loss: float
     train_accuracy: float
     val_accuracy: float
+    params: int
     near_zero: float  # the share of |gamma| under 0.01
     lr: float
     l1: float
@@ -51,159 +61,173 @@ class Epoch:
     advice: str | None
 
 
-class _Stepper:
-    """A model in training: its optimiser, its frozen layers and its teacher."""
-
-    def __init__(
-        self, model: nn.Module, schedule: Schedule, frozen: set[str], device: torch.device, teacher: Teacher | None
-    ) -> None:
-        self.model, self.schedule, self.device, self._teacher = model, schedule, device, teacher
-        self._frozen_norms = [
-            module
-            for name, module in model.named_modules()
-            if isinstance(module, BatchNorm) and f"{name}.running_mean" in frozen
-        ]
-        self._norms = batch_norms(model)
-        in_norms = {parameter for norm in self._norms for parameter in norm.parameters(recurse=False)}
-        trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        if not trainable:
-            raise SlimcutError("Every parameter of the model is frozen, so there is nothing to train.")
-        groups = [
-            {"params": [each for each in trainable if each not in in_norms], "weight_decay": schedule.weight_decay},
-            {"params": [each for each in trainable if each in in_norms], "weight_decay": 0.0},
-        ]
-        nesterov = schedule.nesterov and schedule.momentum > 0
-        self._optimiser = torch.optim.SGD(groups, schedule.lr, schedule.momentum, nesterov=nesterov, foreach=True)
-
-    def _pace(self, done: float, total_steps: float) -> bool:
-        """Set the rate and the BatchNorms' modes. Returns whether they all stand still."""
-        schedule = self.schedule
-        self.lr, still = schedule.gentle_rate(done, total_steps) if self._teacher else (schedule.rate(done), False)
-        for group in self._optimiser.param_groups:
-            group["lr"] = self.lr
-        for norm in self._norms:
-            norm.training = not still and norm not in self._frozen_norms
-        return still
-
-    def step(
-        self, images: torch.Tensor, labels: torch.Tensor, done: float, total_steps: float, penalise: Callable[[], None]
-    ) -> torch.Tensor:
-        """Returns the batch's loss and accuracy."""
-        still = self._pace(done, total_steps)
-        images, labels = images.to(self.device), labels.to(self.device)
-        result, taught = self._teacher.compare(images) if self._teacher else (self.model(images), None)
-        logits, *auxiliary = tensors_in(result)
-        loss = F.cross_entropy(logits, labels, label_smoothing=self.schedule.label_smoothing)
-        if taught is not None:
-            loss = loss.lerp(taught, self.schedule.distill)
-        extra = sum(F.cross_entropy(each, labels) for each in auxiliary if each.shape == logits.shape)
-        self._optimiser.zero_grad()
-        (loss + _AUXILIARY_WEIGHT * extra).backward()
-        penalise()
-        if still:  # nothing else holds the activations in range
-            nn.utils.clip_grad_norm_(self.model.parameters(), _MOST_GRADIENT)
-        self._optimiser.step()
-        return torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
-
-
-@contextmanager
-def _training(
-    model: nn.Module, data: TrainingData, schedule: Schedule, device: torch.device, unpruned: nn.Module | None = None
-) -> Iterator[_Stepper]:
-    """Move the model to the device in its fastest layout; afterwards it is back on the CPU, in eval mode."""
-    example = next(iter(data.shuffled(2, False, 0)))[0]
-    frozen = first_blocks(model, example, schedule.freeze)
-    use_fast_format(model, example)
-    thawed = [parameter for name, parameter in model.named_parameters() if name in frozen and parameter.requires_grad]
-    for parameter in thawed:
-        parameter.requires_grad_(False)
-    try:
-        model.to(device)
-        teacher = None
-        if unpruned is not None and schedule.distill:
-            batches = [images for images, _ in islice(data.shuffled(schedule.batch_size, False, 0), _TEACHER_BATCHES)]
-            teacher = Teacher(unpruned, model, batches, device)
-        yield _Stepper(model, schedule, frozen, device, teacher)
-    finally:
-        model.zero_grad()
-        set_format(model.cpu().eval(), torch.contiguous_format)
-        for parameter in thawed:
-            parameter.requires_grad_(True)
+@dataclass
+class _Position:
+    steps: int = 0
+    done: float = 0
+    timed: float = 0  # the share done by the clock alone
+    seconds: float = 0
+    history: list[Epoch] = field(default_factory=list)
 
 
 def train(
     model: nn.Module,
     data: TrainingData,
     validate: Callable[[nn.Module], float],
-    schedule: Schedule,
+    task: Task,
     device: torch.device,
-    seconds: float | None = None,
-    label: str = "train",
-    sparsity: float = 0.5,
-    teacher: nn.Module | None = None,
-) -> list[Epoch]:
-    """Train in place, for `schedule.epochs`; or, given `seconds`, until then or `schedule.max_epochs`.
+    team: Team = ALONE,
+    keep: Callable[[State], None] | None = None,
+) -> tuple[list[Epoch], list[str]]:
+    """In place. `keep` gets a checkpoint now and then. Returns the epochs, and any warnings about the last cut."""
+    end = None if task.seconds is None else time.monotonic() + task.seconds
+    with stepping(model, data, task.schedule, device, task.teacher, team) as stepper:
+        return _Loop(stepper, data, validate, task, team, keep).run(end)
 
-    The schedule follows whichever of the two is further along, so it always runs to its end.
-    `sparsity` is the share of gammas that an automatic penalty should bring to zero.
-    `teacher` is the model to distil from, if the schedule does.
-    """
-    per_epoch = data.steps(schedule.batch_size)
-    most_steps = per_epoch * schedule.most_epochs(seconds is not None)
-    history: list[Epoch] = []
-    start = spoke = time.monotonic()
-    steps, done = 0, 0.0
 
-    def time_left() -> str:
-        return format_duration((time.monotonic() - start) * (1 - done) / done)
+class _Loop:
+    def __init__(
+        self,
+        stepper: Stepper,
+        data: TrainingData,
+        validate: Callable[[nn.Module], float],
+        task: Task,
+        team: Team,
+        keep: Callable[[State], None] | None,
+    ) -> None:
+        self._stepper, self._data, self._validate, self._task = stepper, data, validate, task
+        self._team, self._keep, self._model, self._device = team, keep, stepper.model, stepper.example.device
+        self._per_epoch = data.steps(task.schedule.batch_size)
+        self._penalty = Penalty(self._model, task.schedule, task.sparsity)
+        self._shrinker = task.goal and Shrinker(
+            stepper.wrapped, stepper.example, stepper.optimisers, task.goal, team=team
+        )
+        self._at = _Position()
+        self._totals = torch.zeros(2, device=self._device)  # this epoch's loss and accuracy, on this rank
+        if state := task.resume:
+            if self._shrinker:
+                self._shrinker.load_state_dict(state["shrinker"])
+            stepper.load_state_dict(state["stepper"])
+            self._at = _Position(**{**state["at"], "history": [Epoch(**each) for each in state["at"]["history"]]})
+            self._totals += torch.tensor(state["totals"], device=self._device)
+            self._penalty.advised = any(epoch.advice for epoch in self._at.history)
+            log.info(f"{task.label} goes on from {self._at.done:.0%}.")
 
-    with _training(model, data, schedule, device, teacher) as stepper, progress_bar(label) as advance:
-        penalty = Penalty(model, schedule, sparsity)
-        while done < 1:
-            model.train()
-            totals, first = torch.zeros(2, device=device), steps
-            for images, labels in data.shuffled(schedule.batch_size, schedule.flip, schedule.shift):
-                total_steps = steps / done if done else most_steps
-                totals += stepper.step(images, labels, done, total_steps, partial(penalty.apply, done, total_steps))
-                steps += 1
-                done = min(1, max(steps / most_steps, (time.monotonic() - start) / seconds if seconds else 0))
-                advance(done)
-                if done >= 1:
-                    break
-                if time.monotonic() - spoke > _HEARTBEAT:
-                    log.info(f"{label} is {done:.0%} done, {time_left()} left")
-                    spoke = time.monotonic()
-            loss, accuracy = (totals / (steps - first)).tolist()
-            if not math.isfinite(loss):
-                raise SlimcutError(f"The loss became {loss} in {label}. Lower the learning rate, now {schedule.lr:g}.")
-            epoch = Epoch(
-                epoch=steps / per_epoch,
-                loss=loss,
-                train_accuracy=accuracy,
-                val_accuracy=validate(model),
-                near_zero=share_near_zero(gamma_magnitudes(model)),
-                lr=stepper.lr,
-                l1=penalty.strength,
-                seconds=time.monotonic() - start,
-                advice=penalty.advice(done),
+    def _seed(self, *position: object) -> int:
+        """Chance depends on the position alone, so there is no random state to restore."""
+        return zlib.crc32(repr((self._task.seed, self._task.label, *position)).encode())
+
+    def run(self, end: float | None) -> tuple[list[Epoch], list[str]]:
+        at, schedule, team = self._at, self._task.schedule, self._team
+        most_steps = self._per_epoch * schedule.most_epochs(end is not None)
+        last = self._spoke = time.monotonic()
+        start, self._due = last - at.seconds, last + CHECKPOINT_SECONDS
+        with progress_bar(self._task.label) as advance:
+            while at.done < 1:
+                self._model.train()
+                epoch, skip = divmod(at.steps, self._per_epoch)
+                for images, labels in self._data.shuffled(
+                    *(schedule.batch_size, schedule.flip, schedule.shift),
+                    seed=self._seed("epoch", epoch),
+                    skip=skip,
+                    part=(team.rank, team.size),
+                    device=self._device,
+                ):
+                    self._step(images, labels, at.steps / at.done if at.done else most_steps)
+                    now = time.monotonic()
+                    if end is not None:  # time lost to a cut or a restart is spread over the rest
+                        at.timed = 1 if now >= end else at.timed + (1 - at.timed) * (now - last) / (end - last)
+                    at.timed, due = team.agree(at.timed, now >= self._due)
+                    at.done, at.seconds, last = min(1, max(at.steps / most_steps, at.timed)), now - start, now
+                    advance(at.done)
+                    if self._shrinker and not self._shrinker.finished:
+                        self._shrink(self._shrinker)
+                        last = time.monotonic()
+                    if at.done >= 1 or not at.steps % self._per_epoch:
+                        self._end_epoch()
+                    if at.done >= 1:
+                        break
+                    if due:
+                        self._checkpoint()
+                    if now - self._spoke > _HEARTBEAT:
+                        self._say(f"is {at.done:.0%} done")
+        return at.history, self._shrinker.warnings if self._shrinker else []
+
+    def _step(self, images: torch.Tensor, labels: torch.Tensor, total_steps: float) -> None:
+        at, seed = self._at, self._seed(self._at.steps, self._team.rank)
+        torch.default_generator.manual_seed(seed)
+        if images.is_cuda:
+            torch.cuda.manual_seed(seed)
+        penalise = partial(self._penalty.apply, at.done, total_steps)
+        self._totals += self._stepper.step(images, labels, at.done, total_steps, penalise)
+        at.steps += 1
+
+    def _shrink(self, shrinker: Shrinker) -> None:
+        if shrinker.advance(self._at.done):
+            self._say(f"cuts to {format_count(count_params(self._model))} parameters")
+
+    def _say(self, what: str) -> None:
+        at = self._at
+        log.info(f"{self._task.label} {what}, {format_duration(at.seconds * (1 - at.done) / at.done)} left")
+        self._spoke = time.monotonic()
+
+    def _sound_totals(self) -> list[float]:
+        """The team's mean totals. If training has diverged every rank stops here, before anything is written."""
+        weights, buffers = self._model.parameters(), self._model.buffers()  # a mask may hold infinities
+        broken = any(not each.isfinite().all() for each in weights) or any(each.isnan().any() for each in buffers)
+        loss, accuracy, spoiled = self._team.total(*self._totals.tolist(), broken)
+        if spoiled or not math.isfinite(loss):
+            what = "The weights are no longer finite" if math.isfinite(loss) else f"The loss became {loss}"
+            raise SlimcutError(
+                f"{what} in {self._task.label}, by step {self._at.steps:,}. "
+                f"Lower the learning rate, now {self._task.schedule.lr:g}."
             )
-            history.append(epoch)
-            log.info(
-                f"{label} epoch {round(epoch.epoch, 1):g}: loss {loss:.3f}, accuracy {accuracy:.1%} train and "
-                f"{epoch.val_accuracy:.1%} validation, |gamma| < {NEAR_ZERO}: {epoch.near_zero:.1%}, {time_left()} left"
-            )
-            spoke = time.monotonic()
-            if epoch.advice:
-                log.warning(epoch.advice)
-    return history
+        return [loss / self._team.size, accuracy / self._team.size]
+
+    def _checkpoint(self) -> None:
+        start, totals = time.monotonic(), self._sound_totals()
+        if self._keep:
+            parts = {"stepper": self._stepper.state_dict(), "shrinker": self._shrinker and self._shrinker.state_dict()}
+            self._keep({"at": asdict(self._at), "totals": totals, **parts})
+        self._due = start + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / _CHECKPOINT_SHARE)
+
+    def _end_epoch(self) -> None:
+        at = self._at
+        loss, accuracy = (each / (at.steps - len(at.history) * self._per_epoch) for each in self._sound_totals())
+        self._totals.zero_()
+        buffers = list(self._model.buffers()) if self._team.size > 1 else []
+        for ours, leaders in zip(buffers, self._team.share(buffers), strict=True):
+            ours.copy_(leaders)  # so that every rank scores the same model
+        epoch = Epoch(
+            epoch=at.steps / self._per_epoch,
+            loss=loss,
+            train_accuracy=accuracy,
+            val_accuracy=self._validate(self._model),
+            params=count_params(self._model),
+            near_zero=share_near_zero(gamma_magnitudes(self._model)),
+            lr=self._stepper.lr,
+            l1=self._penalty.strength,
+            seconds=at.seconds,
+            advice=self._penalty.advice(at.done),
+        )
+        at.history.append(epoch)
+        size = f"{format_count(epoch.params)} parameters"
+        self._say(
+            f"epoch {round(epoch.epoch, 1):g}: loss {loss:.3f}, accuracy {accuracy:.1%} train and "
+            f"{epoch.val_accuracy:.1%} validation, "
+            + (size if self._shrinker else f"|gamma| < {NEAR_ZERO}: {epoch.near_zero:.1%}")
+        )
+        if epoch.advice:
+            log.warning(epoch.advice)
 
 
 def seconds_per_epoch(model: nn.Module, data: TrainingData, schedule: Schedule, device: torch.device) -> float:
-    """Time a few steps on a copy, without disturbing the random state."""
+    """Time a few steps on a copy."""
     times = []
-    with torch.random.fork_rng(devices=()), _training(copy.deepcopy(model), data, schedule, device) as stepper:
+    with stepping(copy.deepcopy(model), data, schedule, device) as stepper:
         stepper.model.train()
-        for images, labels in islice(data.shuffled(schedule.batch_size, schedule.flip, schedule.shift), 4):
+        for seed in range(4):  # a small set has under four batches, and the first step is always slow
+            [(images, labels)] = islice(data.shuffled(schedule.batch_size, seed=seed, device=device), 1)
             start = time.monotonic()
             stepper.step(images, labels, 0, 1, lambda: None).tolist()
             times.append(time.monotonic() - start)

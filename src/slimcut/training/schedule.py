@@ -16,6 +16,7 @@ class Schedule:
     epochs: int
     max_epochs: int  # how far a time limit may stretch the stage
     batch_size: int
+    optimizer: Literal["sgd", "adamw", "muon"]
     lr: float
     momentum: float
     nesterov: bool
@@ -23,6 +24,7 @@ class Schedule:
     decay: Literal["cosine", "step"]
     milestones: tuple[float, ...]  # with step decay, the epochs at which the rate is divided by 10
     warmup: float  # the share of the stage over which the rate rises
+    settling: int  # the fewest steps over which SGD's rate for weights rises, however short the stage; 0 for none
     label_smoothing: float
     flip: bool
     shift: float
@@ -52,6 +54,10 @@ class Schedule:
         if self.decay == "cosine":
             return self.lr * rising * (1 + math.cos(math.pi * done)) / 2
         return self.lr * rising * 0.1 ** sum(done * self.epochs >= milestone - 1e-9 for milestone in self.milestones)
+
+    def settled_rate(self, steps: float) -> float:
+        """The most that SGD may give a weight so early. Any more, and a wide untrained head diverges."""
+        return self.lr * (_LOW_RATE + steps / self.settling) if self.settling else math.inf
 
     def gentle_rate(self, done: float, total_steps: float) -> tuple[float, bool]:
         """The rate for a model that starts near its best, and whether BatchNorm's statistics should stand still.

@@ -33,7 +33,7 @@ class Penalty:
         self._start = gamma_magnitudes(model)
         self._total_rate = schedule.penalised_rate()
         self._pull = _AUTO_PULL * float(self._start.mean()) * (1 - schedule.momentum)
-        self._advised = False
+        self.advised = False
         self.strength = 0.0
 
     def apply(self, done: float, total_steps: float) -> None:
@@ -54,15 +54,15 @@ class Penalty:
 
     def advice(self, done: float) -> str | None:
         """What is wrong with the penalty and what to change, said once and as early as it can be known."""
-        if self._advised or not self._schedule.l1 or not self._gammas:
+        if self.advised or not self._schedule.l1 or not self._gammas:
             return None
         now = gamma_magnitudes(self._model)
         share = share_near_zero(now)
         pulled = self._schedule.penalised_rate(done) / self._total_rate if self._total_rate else float(done >= 1)
         # Gammas slow down as they fall, so a straight line through their fall so far is the best case.
         forecast = share_near_zero(self._start - (self._start - now) / pulled) if pulled >= _EARLY else 1.0
-        self._advised = share > TOO_STRONG or max(share, forecast) < TOO_WEAK
-        if not self._advised:
+        self.advised = share > TOO_STRONG or max(share, forecast) < TOO_WEAK
+        if not self.advised:
             return None
         state = f"{share:.0%} of gammas are under {NEAR_ZERO}"
         if share > TOO_STRONG:

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimcut.data.batches import Batches
 from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import accuracy, latencies_ms
 from slimcut.deploy.onnx_file import OnnxModel, require_same_outputs, to_onnx
@@ -25,17 +24,17 @@ class Accepted:
     runtime: OnnxModel
 
 
-def accept(model: nn.Module, uncut: nn.Module | None, saved: Path, exported: Path, images: Batches) -> Accepted:
+def accept(job: Job, model: nn.Module, saved: Path, exported: Path, name: str) -> Accepted:
     """Write both files. The ONNX file is exported from the reloaded model, so its accuracy vouches for the two."""
     save(model, saved)
-    reloaded = load(saved, uncut)
-    sample = next(images.in_order())[0]
+    reloaded = load(saved, job.uncut)
+    sample = next(job.reported.in_order())[0]
     write_atomically(exported, to_onnx(reloaded, sample))
     runtime = OnnxModel(exported)
     require_same_outputs(model.eval(), runtime, sample)
     sizes = {"safetensors_bytes": saved.stat().st_size, "onnx_bytes": exported.stat().st_size}
     figures = {
-        "accuracy": accuracy(runtime, images.in_order()),
+        "accuracy": job.journal.remember(f"accuracy of {name}", lambda: accuracy(runtime, job.reported.in_order())),
         "params": count_params(reloaded),
         "macs": macs_on(reloaded, sample[:1]),
         "bytes": max(sizes.values()),
@@ -52,7 +51,7 @@ def with_latencies(models: Sequence[Accepted], image: torch.Tensor) -> list[dict
 
 def measure_before(job: Job, model: nn.Module) -> Accepted:
     with TemporaryDirectory() as folder:
-        before = accept(model, job.uncut, Path(folder, "model.safetensors"), Path(folder, "model.onnx"), job.reported)
+        before = accept(job, model, Path(folder, "model.safetensors"), Path(folder, "model.onnx"), "before")
     if job.card.trained and job.near_chance(before.figures["accuracy"]):
         job.warn(
             f"The model scores {before.figures['accuracy']:.1%} before any cut, which is near chance. "

@@ -1,9 +1,15 @@
 """Share a run's time out among its training stages, keeping back what the other work will need."""
 
 from dataclasses import dataclass
+from functools import partial
+
+from torch import nn
 
 from slimcut.progress import log
+from slimcut.pruning.costs import count_params
 from slimcut.pruning.criteria import FROM_DATA
+from slimcut.training.loop import seconds_per_epoch
+from slimcut.training.schedule import Schedule
 from slimcut.units import format_duration
 from slimcut.workflow.job import Job
 
@@ -16,8 +22,16 @@ _LEAST = 1.0  # seconds that a stage gets, however late the run is
 _CLOSING = 3.0  # seconds to time the models and write the result
 
 
+def epoch_seconds(job: Job, model: nn.Module, schedule: Schedule) -> float:
+    """For the whole team, from a few steps on one device."""
+    question = f"seconds for an epoch with {count_params(model)} parameters"
+    timed = partial(seconds_per_epoch, model, job.training, schedule, job.device)
+    return job.journal.remember(question, lambda: timed() / job.team.size)
+
+
 def time_limit(job: Job, epoch: float, estimate: float) -> float | None:
     """The limit for a command that would take `estimate` seconds without one. Says how long it will take."""
+    estimate = job.journal.remember("estimated seconds", lambda: estimate)
     limit = AUTO_LIMIT if job.recipe.time == "auto" and estimate > AUTO_LIMIT else job.recipe.seconds
     log.info(f"Estimated time: {format_duration(min(estimate, limit or estimate))}, at about {epoch:.1f} s an epoch.")
     return limit
@@ -31,15 +45,18 @@ class Clock:
     planning: float  # seconds that planning a cut took in the trial
     export: float  # seconds that one export takes
 
+    @property
+    def _step(self) -> float:
+        """Seconds for one device to train on one image."""
+        return self.epoch * self.job.team.size / len(self.job.training)
+
     def scoring(self, images: int) -> float:
-        return _INFERENCE * self.epoch * images / len(self.job.training)
+        return _INFERENCE * self._step * images
 
     def _calibrating(self) -> float:
         """Seconds that scoring and recovery take for each calibration image."""
         criterion, recovery = self.job.recipe.prune.first_request().methods(has_data=True)
-        return (
-            (_SCORING * (criterion in FROM_DATA) + _REFIT * (recovery == "refit")) * self.epoch / len(self.job.training)
-        )
+        return (_SCORING * (criterion in FROM_DATA) + _REFIT * (recovery == "refit")) * self._step
 
     def ration_calibration(self, cuts: int) -> None:
         """On a short clock, calibrate on fewer images, unless the user has said how many."""

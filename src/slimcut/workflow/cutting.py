@@ -7,7 +7,7 @@ from torch import nn
 
 from slimcut.data.batches import Mixed
 from slimcut.progress import log
-from slimcut.pruning.prune import Pruner, PruneResult
+from slimcut.pruning.prune import Pruner
 from slimcut.pruning.request import Request
 from slimcut.units import format_count, format_duration
 from slimcut.workflow.job import Job, Stage, score
@@ -21,7 +21,12 @@ def pruner_for(job: Job, model: nn.Module, calibrated: bool = True) -> Pruner:
     return Pruner(model, job.example, data, job.calibration, file_size=partial(file_size, example=job.example))
 
 
-def cut(job: Job, pruner: Pruner, request: Request, name: str) -> tuple[Stage, PruneResult]:
+def cut(job: Job, pruner: Pruner, request: Request, name: str) -> Stage:
+    """Its notes are the `warnings`, the `plan` and the share of `channels_removed`."""
+    return job.once(name, partial(_cut, job, pruner, request, name))
+
+
+def _cut(job: Job, pruner: Pruner, request: Request, name: str) -> Stage:
     log.info("{}: choosing channels by {}, recovery {}...".format(name, *request.methods(has_data=True)))
     start = time.monotonic()
     result = pruner.prune(request)
@@ -40,12 +45,13 @@ def cut(job: Job, pruner: Pruner, request: Request, name: str) -> tuple[Stage, P
         "val_accuracy_right_after_cut": plain,
         "widths": result.widths,
     }
-    return Stage(name, result.model, final, details), result
+    notes = {"warnings": result.warnings, "plan": result.plan.to_json(), "channels_removed": result.channels_removed}
+    return Stage(name, result.model, final, details, notes)
 
 
-def record_cut(job: Job, stage: Stage, result: PruneResult, number: int | None = None) -> None:
+def record_cut(job: Job, stage: Stage, number: int | None = None) -> None:
     """With a round's number, the model and its plan are saved under stages/."""
-    for warning in result.warnings:
+    for warning in stage.notes["warnings"]:
         job.warn(warning)
-    plan = number and job.folder.write_json(f"stages/round{number}-plan.json", result.plan.to_json())
+    plan = number and job.folder.write_json(f"stages/round{number}-plan.json", stage.notes["plan"])
     job.record(stage, f"round{number}-cut" if number else None, plan=plan)

@@ -1,5 +1,6 @@
 """`--max-drop`: bisect for the smallest model that stays within so many accuracy points of the uncut one."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,6 @@ from slimcut.errors import NothingCutError, NotMetError, UnreachableBudgetError
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.costs import count_params
-from slimcut.pruning.prune import PruneResult
 from slimcut.workflow.clock import Clock
 from slimcut.workflow.cutting import cut, pruner_for, record_cut
 from slimcut.workflow.fitting import finetune
@@ -23,7 +23,6 @@ _CLOSE = 0.97  # the search ends when a failed size is this near to a passed one
 @dataclass(frozen=True)
 class _Trial:
     share: float  # of the budget, or else of the parameters
-    result: PruneResult
     cut: Stage
     tuned: Stage | None
     drop: float
@@ -41,12 +40,13 @@ class _Search:
         self.last: _Trial | None = None
         self.log: list[dict[str, Any]] = []
 
-    def bisect(self, trials: int, clock: Clock | None, deadline: float | None) -> None:
+    def bisect(self, trials: int, clock: Clock | None, deadline: float) -> None:
         """Between nothing and the best so far. With a clock, each trial is fine-tuned."""
-        low = 0.0
+        low, job = 0.0, self._job
         for left in reversed(range(trials)):
             high = self.best.share if self.best else 1.0
-            if low > _CLOSE * high or (self.best and deadline and self._job.elapsed > deadline):
+            late = job.journal.remember(f"late with {left} of {trials} trials left", lambda: job.elapsed > deadline)
+            if low > _CLOSE * high or (self.best and late):
                 return
             share = 1.0 if self._has_budget and not self.best else (low + high) / 2
             try:
@@ -64,7 +64,7 @@ class _Search:
     def _try(self, share: float, clock: Clock | None, left: int) -> _Trial:
         job, name = self._job, f"trial {len(self.log) + 1}"
         limits = Budget({key: max(1, int(share * limit)) for key, limit in self._limits.items()})
-        stage, result = cut(job, self._pruner, job.recipe.prune.request(**limits.as_arguments()), name)
+        stage = cut(job, self._pruner, job.recipe.prune.request(**limits.as_arguments()), name)
         tuned = None
         if clock:
             seconds = clock.allot(1 / (left + 1), left, exports=1)
@@ -74,17 +74,17 @@ class _Search:
         log.info(
             f"{name} loses {drop:.2f} points, or up to {bound:.2f} allowing for noise: {verdict} {self.allowed:g}."
         )
-        self.log.append({"params": result.after.params, "fine_tuned": bool(tuned), "drop": drop, "bound": bound})
-        return _Trial(share, result, stage, tuned, drop, bound)
+        self.log.append({"params": count_params(stage.model), "fine_tuned": bool(tuned), "drop": drop, "bound": bound})
+        return _Trial(share, stage, tuned, drop, bound)
 
 
 def smallest_within(job: Job, model: nn.Module, budget: Budget, clock: Clock | None) -> tuple[nn.Module, str | None]:
     """The model, and what went wrong if the budget itself already loses too much. No clock means no fine-tuning."""
     search = _Search(job, model, budget)
-    limit = clock.limit if clock else job.recipe.seconds
-    search.bisect(PLAIN_TRIALS, None, limit and limit / 2)
+    limit = (clock.limit if clock else job.recipe.seconds) or math.inf
+    search.bisect(PLAIN_TRIALS, None, limit / 2)
     if clock:
-        search.bisect(TUNED_TRIALS, clock, limit and 0.9 * limit)
+        search.bisect(TUNED_TRIALS, clock, 0.9 * limit)
     trial, images = search.best or search.last, len(job.validation)
     if trial and trial.bound - max(trial.drop, 0) > search.allowed / 2:
         job.warn(
@@ -99,7 +99,7 @@ def smallest_within(job: Job, model: nn.Module, budget: Budget, clock: Clock | N
             raise NotMetError(failure)
     job.figures["max_drop"] = {"points": search.allowed, "images": images, "trials": search.log}
     job.figures["max_drop"] |= {"drop": trial.drop, "bound": trial.bound}
-    record_cut(job, trial.cut, trial.result, 1)
+    record_cut(job, trial.cut, 1)
     if trial.tuned:
         job.record(trial.tuned, "round1-tuned")
     return (trial.tuned or trial.cut).model, failure

@@ -2,39 +2,39 @@
 
 import math
 from dataclasses import asdict, replace
+from functools import partial
 
 from torch import nn
 
 from slimcut.card import card_of, with_card
 from slimcut.data.batches import Mixed
-from slimcut.deploy.measure import accuracy
 from slimcut.graph.state import copy_with
 from slimcut.pruning.calibration import take
-from slimcut.training.loop import train
-from slimcut.training.schedule import Schedule
+from slimcut.training.loop import Task
 from slimcut.workflow.job import Job, Stage, hits, score
+from slimcut.workflow.workers import train_together
 
 _SMALL_LOSS = 0.02
 
 
-def fit(
-    job: Job,
-    model: nn.Module,
-    schedule: Schedule,
-    seconds: float | None,
-    name: str,
-    sparsity: float = 0.5,
-    teacher: nn.Module | None = None,
-) -> Stage:
-    """Train in place."""
+def fit(job: Job, model: nn.Module, task: Task) -> Stage:
+    """Train, from the last checkpoint if there is one. `model` is used up: go on with the stage's."""
+    name, seconds = task.label, task.seconds
 
-    def validate(each: nn.Module) -> float:
-        return accuracy(lambda batch: each.eval()(batch.to(job.device)), job.validation.in_order())
+    def work() -> Stage:
+        end = seconds and job.journal.remember(f"end of {name}", lambda: job.elapsed + seconds)
+        left = end and max(0, end - job.elapsed)
+        now = replace(task, seconds=left, seed=job.order.seed, resume=job.journal.kept(name))
+        history, warnings = train_together(job, model, now, partial(job.journal.keep, name))
+        with_card(model, replace(card_of(model), trained=True))
+        details = {"epochs": [asdict(epoch) for epoch in history]}
+        return Stage(name, model, history[-1].val_accuracy, details, {"warnings": warnings})
 
-    history = train(model, job.training, validate, schedule, job.device, seconds, name, sparsity, teacher)
-    job.warnings += [epoch.advice for epoch in history if epoch.advice]
-    with_card(model, replace(card_of(model), trained=True))
-    return Stage(name, model, history[-1].val_accuracy, {"epochs": [asdict(epoch) for epoch in history]})
+    stage = job.once(name, work)
+    job.warnings += [epoch["advice"] for epoch in stage.details["epochs"] if epoch["advice"]]
+    for warning in stage.notes["warnings"]:
+        job.warn(warning)
+    return stage
 
 
 def finetune(
@@ -50,7 +50,7 @@ def finetune(
     else:  # the more the cut has lost, the less a high rate can still break
         losses = max(1, (taught - start) / _SMALL_LOSS)
         schedule = replace(schedule, full_rate_steps=math.ceil(schedule.full_rate_steps / losses))
-    tuned = fit(job, copy_with(model, {}), schedule, seconds, name, teacher=teacher)
+    tuned = fit(job, copy_with(model, {}), Task(schedule, name, seconds, teacher=teacher))
     kept = _holds(start, tuned.val_accuracy, len(job.validation))
     if not kept and job.validation_seen:  # it may only have forgotten those images, so ask ones that both have seen
         samples = (take(Mixed(job.training, job.order.seed), len(job.validation)) for _ in range(2))

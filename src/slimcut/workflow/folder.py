@@ -1,7 +1,9 @@
 """Where a command writes, and the guard that keeps it from overwriting earlier work."""
 
+import glob
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,14 @@ from slimcut.errors import SlimcutError
 _OWN_FILES = (
     *("config.json", "result.json", "model.safetensors", "model.unpruned.safetensors", "model.onnx"),
     *("stages/sparse.safetensors", "stages/round*-cut.safetensors", "stages/round*-tuned.safetensors"),
-    *("stages/round*-plan.json", "sweep.csv", "plots/sweep.png", "levels/remove-*.safetensors", "levels/remove-*.onnx"),
+    *(
+        "stages/slimmed.safetensors",
+        "stages/round*-plan.json",
+        "sweep.csv",
+        "plots/sweep.png",
+        "levels/remove-*.safetensors",
+        "levels/remove-*.onnx",
+    ),
 )
 
 
@@ -23,9 +32,7 @@ def unpruned_beside(model: Path) -> Path:
 class RunFolder:
     """`out` is a folder. For a single stage it may be the model file itself, and then no records are written."""
 
-    def __init__(
-        self, out: Path, suffixes: tuple[str, ...], overwrite: bool, inputs: Iterable[Path | str | None]
-    ) -> None:
+    def __init__(self, out: Path, suffixes: tuple[str, ...], inputs: Iterable[Path | str | None] = ()) -> None:
         out = out.expanduser()
         self.single = out.suffix.lower() in (".safetensors", ".onnx")
         if self.single and suffixes != (out.suffix.lower(),):
@@ -34,6 +41,7 @@ class RunFolder:
             )
         self.root = out.parent if self.single else out
         self.models = {suffix: out if self.single else out / f"model{suffix}" for suffix in suffixes}
+        self.journal = out.with_name(f"{out.name}.resume") if self.single else out / "resume"
         self._keeps_records = not self.single and suffixes != (".onnx",)
         nearest = next(folder for folder in (self.root, *self.root.absolute().parents) if folder.exists())
         if not nearest.is_dir():
@@ -48,14 +56,28 @@ class RunFolder:
         for path in self._stale:
             if path.resolve() in read:
                 raise SlimcutError(f"Writing to {out} would replace {path}, which is an input. Choose another --out.")
-            if not overwrite:
-                raise SlimcutError(f"{path} exists already. Choose another --out, or pass --overwrite to replace it.")
 
-    def begin(self, config: dict[str, Any]) -> None:
-        """Call once the input is known to be good: until then, an earlier run's files stay."""
-        self.write_json("config.json", config)
+    def require_free(self, why: str = "") -> None:
         for path in self._stale:
-            if path.name != "config.json" and (self._keeps_records or path not in self.models.values()):
+            raise SlimcutError(f"{path} exists already{why}. Choose another --out, or pass --overwrite to replace it.")
+
+    def earlier_settings(self) -> dict[str, Any]:
+        """Those of the run that is here, as far as they can be read."""
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            return dict(json.loads((self.root / "config.json").read_bytes())["settings"]) if self._keeps_records else {}
+        return {}
+
+    def clear(self) -> None:
+        """Call once the input is known to be good: until then, an earlier run's files stay."""
+        for path in self._stale:
+            if self._keeps_records or path not in self.models.values():
+                path.unlink(missing_ok=True)
+
+    def drop_partial_files(self) -> None:
+        """Those that a killed attempt was writing."""
+        names = _OWN_FILES if self._keeps_records else [glob.escape(path.name) for path in self.models.values()]
+        for name in map(Path, names):
+            for path in self.root.glob(str(name.with_name(f".{name.name}.*.partial"))):
                 path.unlink()
 
     def write(self, name: str, content: bytes) -> str | None:

@@ -1,8 +1,9 @@
 """One command's model, images, recipe and folder, and the record of its stages."""
 
+import hashlib
 import time
-from collections.abc import Iterable, Mapping
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -25,12 +26,15 @@ from slimcut.progress import log
 from slimcut.pruning.calibration import default_samples, take
 from slimcut.pruning.costs import count_params
 from slimcut.training.head import fit_head
-from slimcut.units import format_count
+from slimcut.training.team import Team
+from slimcut.units import format_count, format_duration
 from slimcut.workflow.folder import RunFolder
 from slimcut.workflow.inputs import ModelOptions, example_for, match_head, open_model, settle_preprocessing
+from slimcut.workflow.journal import Journal
 from slimcut.workflow.noise import fewest_images
 from slimcut.workflow.recipe import Settings, load_recipe
-from slimcut.workflow.store import to_bytes
+from slimcut.workflow.sameness import differences, images_digest, weights_digest
+from slimcut.workflow.store import load, save, to_bytes
 
 _MODEL_FILES = {"run": (".safetensors", ".onnx"), "demo": (".safetensors", ".onnx"), "sweep": ()}
 _HEAD_IMAGES = 30  # for each class, if the calibration images would be fewer
@@ -57,7 +61,8 @@ class Stage:
     name: str
     model: nn.Module
     val_accuracy: float
-    details: Mapping[str, Any]
+    details: Mapping[str, Any]  # for the result
+    notes: Mapping[str, Any] = field(default_factory=dict)  # for the caller
 
 
 def hits(model: nn.Module, batches: Iterable[Batch], device: torch.device) -> torch.Tensor:
@@ -71,13 +76,13 @@ def score(model: nn.Module, images: Batches, device: torch.device) -> float:
 
 
 class Job:
-    def __init__(self, order: Order) -> None:
+    def __init__(self, order: Order, team: Team) -> None:
         """Checks everything that can be checked without running a stage, cheapest first, and writes nothing."""
-        self.order = order
-        self.started = order.started or time.monotonic()
+        self.order, self.team = order, team
         load_recipe(order.recipe, order.flags)
         inputs = (order.model.name, order.model.weights, order.teacher)
-        self.folder = RunFolder(order.out, _MODEL_FILES.get(order.command, (".safetensors",)), order.overwrite, inputs)
+        self.folder = RunFolder(order.out, _MODEL_FILES.get(order.command, (".safetensors",)), inputs)
+        self.journal = Journal(self.folder.journal, order.started or time.monotonic())
         torch.manual_seed(order.seed)
         dataset = open_data(order.data)
         self.model = open_model(order.model, len(dataset.classes))
@@ -115,9 +120,46 @@ class Job:
             f"{card.image_size} px, on {self.device}. Images: {len(training):,} to train on, {len(validation):,} to "
             f"decide on, {len(reported):,} in {self.split}/ to report on."
         )
-        self.training, self.validation, self.reported = (
-            Batches(each, card) for each in (training, validation, reported)
-        )
+        self._splits = training, validation, reported
+        smallest = min(len(training), self.recipe.train.batch_size, self.recipe.finetune.batch_size)
+        if smallest < 2 * team.size:
+            raise SlimcutError(
+                f"A batch of {smallest} images is too small to share among {team.size} processes: BatchNorm needs 2 in "
+                f"each. Raise --batch-size, or start fewer."
+            )
+
+    def look_at_folder(self) -> None:
+        """Resume an unfinished run of this same command, and refuse to replace anything else unasked."""
+        order, teacher = self.order, self.order.teacher and self.order.teacher.expanduser()
+        self._settings = {
+            "command": order.command,
+            "model": self.card.architecture or type(self.model).__name__,
+            "seed": order.seed,
+            "recipe": self.recipe.as_dict(),
+            "preprocessing": self.card.preprocessing(),
+            "images": images_digest(self._splits),
+            "weights": weights_digest(self.model) if self.card.trained else count_params(self.model),
+            "teacher": hashlib.sha256(teacher.read_bytes()).hexdigest() if teacher and teacher.is_file() else None,
+        }
+        earlier = self.journal.earlier()
+        changed = differences(earlier["settings"] if earlier else self.folder.earlier_settings(), self._settings)
+        if earlier and not changed:
+            log.info(
+                f"Resuming the unfinished run in {order.out}, which has used {format_duration(earlier['seconds'])}."
+            )
+            self.journal.resume(earlier)
+        elif earlier and not order.overwrite:
+            raise SlimcutError(
+                f"{order.out} holds an unfinished run with other settings: {changed}. Repeat its command to resume it, "
+                f"choose another --out, or pass --overwrite to discard it."
+            )
+        elif not order.overwrite:
+            self.folder.require_free(changed and f", from a run with other settings: {changed}")
+
+    def read_images(self) -> None:
+        self.training, self.validation = (Batches(each, self.card) for each in self._splits[:2])
+        if self.team.leads:
+            self.reported = Batches(self._splits[2], self.card)
 
     def _protected(self) -> tuple[str, ...]:
         calls = filter(None, map(layer_call, record_eval(self.model, self.example).ops))
@@ -126,23 +168,31 @@ class Job:
 
     @property
     def elapsed(self) -> float:
-        return time.monotonic() - self.started
+        return self.journal.elapsed
 
     def begin(self) -> None:
         """Start writing, with the settings that the run really uses. A trained model's new head is fitted."""
-        self.folder.begin(
+        self.journal.claim()
+        if not self.journal.resumed:
+            self.folder.clear()
+        self.folder.drop_partial_files()
+        self.journal.begin(self._settings)
+        self.folder.write_json(
+            "config.json",
             {
                 "command": self.order.command,
                 "model": asdict(self.order.model),
                 "data": self.order.data,
                 "seed": self.order.seed,
                 "device": str(self.device),
+                "processes": self.team.size,
                 "threads": torch.get_num_threads(),
                 "preprocessing": self.card.preprocessing(),
                 "calibration": self.calibration,
                 "recipe": self.recipe.as_dict(),
                 "versions": {name: version(name) for name in ("slimcut", "torch", "onnxruntime")},
-            }
+                "settings": self._settings,
+            },
         )
         if self.new_head and self.card.trained:
             count = max(self.calibration, _HEAD_IMAGES * len(self.card.classes or ()))
@@ -160,6 +210,20 @@ class Job:
         self.warnings.append(message)
         log.warning(message)
 
+    def once(self, name: str, work: Callable[[], Stage]) -> Stage:
+        """The stage of this name, from the journal if an earlier attempt finished it."""
+        fresh: list[Stage] = []
+
+        def stored() -> dict[str, Any]:
+            fresh.append(work())
+            save(fresh[0].model, file := self.journal.stage_file())
+            return {**vars(fresh[0]), "model": file.name}
+
+        known = self.journal.remember(name, stored)
+        if fresh:
+            return fresh[0]
+        return Stage(**{**known, "model": load(self.journal.folder / known["model"], self.uncut)})
+
     def record(self, stage: Stage, file: str | None = None, **details: Any) -> None:
         """Add a stage to the result, and save its model under stages/ if given a name for it."""
         self.stages.append(
@@ -167,7 +231,9 @@ class Job:
                 "name": stage.name,
                 "file": file and self.folder.write(f"stages/{file}.safetensors", to_bytes(stage.model)),
                 "params": count_params(stage.model),
-                "accuracy": score(stage.model, self.reported, self.device),
+                "accuracy": self.journal.remember(
+                    f"accuracy after {stage.name}", lambda: score(stage.model, self.reported, self.device)
+                ),
                 "val_accuracy": stage.val_accuracy,
                 **stage.details,
                 **details,

@@ -19,6 +19,12 @@ _SELECTORS = (*_BUDGETS, "ratio", "threshold")
 _ONE_OF = {"prune": (*_SELECTORS, "max_drop"), "sweep": ("remove_params", "remove_channels")}
 _TABLES = ("train", "prune", "finetune", "sweep")
 _DISTILLING: dict[str, Any] = {"distill": 0, "full_rate_steps": 0}
+_STAGED = {  # keys that mean something only where sparse training, the cut and fine-tuning are apart
+    "train": {"l1", "l1_after"},
+    "prune": {"criterion", "recovery", "calibration"},
+    "finetune": get_type_hints(Schedule).keys() - {"epochs", "max_epochs", "batch_size", "optimizer", "flip", "shift"},
+}
+_ADAMW_RATE, _ADAMW_DECAY = 0.03, 0.05  # its rate as a share of SGD's, and its weight decay
 
 Settings = Mapping[str, Any]
 
@@ -109,6 +115,7 @@ class Sweep:
 @dataclass(frozen=True)
 class Recipe:
     time: str
+    shrink: bool  # whether a budget is reached during training, where that is possible
     start_width: str
     time_share: float  # of the training time, the part before the cut
     train: Schedule
@@ -127,12 +134,18 @@ class Recipe:
     def seconds(self) -> float | None:
         return None if self.time in ("auto", "none") else parse_duration(self.time, "the time")
 
+    @property
+    def shrinks(self) -> bool:
+        prune = self.prune
+        searches = prune.rounds or prune.points or not prune.first_request().has_budget
+        return self.shrink and not searches and self.seconds != 0 and self.train.epochs > 0
+
     def as_dict(self) -> dict[str, Any]:
         return asdict(self)
 
 
 _KEYS = {
-    "": {"time": str, "start_width": str, "time_share": float, **dict.fromkeys(_TABLES, dict)},
+    "": {"time": str, "shrink": bool, "start_width": str, "time_share": float, **dict.fromkeys(_TABLES, dict)},
     "train": {key: kind for key, kind in get_type_hints(Schedule).items() if key not in _DISTILLING},
     "prune": get_type_hints(Pruning),
     "sweep": get_type_hints(Sweep),
@@ -203,13 +216,16 @@ def _fits(value: Any, kind: Any) -> bool:
 
 
 def _overlay(base: Settings, top: Settings) -> dict[str, Any]:
-    merged = {**base, **top}
+    staged = "time_share" in top or any(not keys.isdisjoint(top.get(table, ())) for table, keys in _STAGED.items())
+    merged = {**base, "shrink": base["shrink"] and not staged, **top}
     for table in _TABLES:
         under, over = dict(base[table]), top.get(table, {})
         if not over.keys().isdisjoint(_ONE_OF.get(table, ())):  # a new way to choose replaces the old one
             under = {key: value for key, value in under.items() if key not in _ONE_OF[table]}
         if "lr" in over and table == "finetune":  # a rate that is asked for is used as it is
             under["full_rate_steps"] = 0
+        if over.get("optimizer") == "adamw" != under.get("optimizer"):
+            under |= {"lr": under["lr"] * _ADAMW_RATE, "weight_decay": _ADAMW_DECAY}
         if "rounds" in over:
             under = {key: value for key, value in under.items() if key not in ("ratio", "threshold")}
         if "epochs" in over:  # the rest of the schedule keeps its shape, and no time limit stretches it further

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 from slimcut.errors import NothingCutError
 from slimcut.progress import log
@@ -15,6 +15,11 @@ from slimcut.workflow.job import Job
 
 def rehearse(job: Job, requests: Iterable[Request], trains: bool = False) -> tuple[Cost, float, float]:
     """The uncut model's cost, and the seconds that planning a cut and one export take. No image is read."""
+    whole, planning, export = job.journal.remember("rehearsal", lambda: _rehearse(job, requests, trains))
+    return Cost(**whole), planning, export
+
+
+def _rehearse(job: Job, requests: Iterable[Request], trains: bool) -> tuple[dict[str, int], float, float]:
     for schedule in (job.recipe.train, job.recipe.finetune):
         first_blocks(job.model, job.example, schedule.freeze)
     log.info("Checking that the model can be cut and exported...")
@@ -29,4 +34,4 @@ def rehearse(job: Job, requests: Iterable[Request], trains: bool = False) -> tup
         except NothingCutError:
             if request.threshold is None or not trains:  # gammas only fall under a threshold in training
                 raise
-    return whole, time.monotonic() - start - export, export
+    return asdict(whole), time.monotonic() - start - export, export

@@ -1,6 +1,5 @@
 """Cut and fine-tune, once or in rounds, until the budget or the accuracy floor is reached."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from torch import nn
@@ -43,14 +42,14 @@ def run_rounds(job: Job, model: nn.Module, budget: Budget, clock: Clock | None) 
         pruner = pruner_for(job, model)  # each round scores the model afresh
         try:
             request, load = _next_cut(job, pruner, budget, number)
-            stage, result = cut(job, pruner, request, f"cut {number}")
+            stage = cut(job, pruner, request, f"cut {number}")
         except NothingCutError as error:
             if number == 1:
                 raise NotMetError(f"{error} The trained model is in {job.folder.root / 'stages'}.") from error
             break
         del pruner  # it holds the calibration images
         more = expected_rounds(job, load, number)
-        record_cut(job, stage, result, number)
+        record_cut(job, stage, number)
         if clock:
             seconds = clock.allot(1 / (more + 1), more, exports=1)
             stage = finetune(job, stage.model, seconds, f"fine-tune {number}", teacher, stage.val_accuracy)
@@ -76,11 +75,18 @@ def _next_cut(job: Job, pruner: Pruner, budget: Budget, number: int) -> tuple[Re
     if not budget.limits:
         return request, None
     if ratios and number < max(len(ratios), settings.max_rounds):
-        with suppress(NothingCutError):
-            result = pruner.cut(request)
-            cost = result.after
-            if "bytes" in budget.limits and budget.load(cost) <= 1:  # a cut by ratio has not measured the files
-                cost = replace(cost, bytes=file_size(result.model, job.example))
-            if budget.load(cost) > 1:
-                return request, budget.load(cost)
+        load = job.journal.remember(f"load after round {number}", lambda: _load_after(job, pruner, request, budget))
+        if load > 1:
+            return request, load
     return settings.request(**budget.as_arguments()), 1
+
+
+def _load_after(job: Job, pruner: Pruner, request: Request, budget: Budget) -> float:
+    try:
+        result = pruner.cut(request)
+    except NothingCutError:
+        return 0
+    cost = result.after
+    if "bytes" in budget.limits and budget.load(cost) <= 1:  # a cut by ratio has not measured the files
+        cost = replace(cost, bytes=file_size(result.model, job.example))
+    return budget.load(cost)

@@ -1,4 +1,4 @@
-"""The whole workflow: sparse training, cut, fine-tuning, and a before and after measured on the files."""
+"""The whole workflow: train to the budget, or in stages around a cut; then a before and after, on the files."""
 
 import math
 from typing import Any
@@ -9,18 +9,19 @@ from slimcut.errors import SlimcutError
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.costs import METRICS, Cost, count_params
-from slimcut.training.loop import seconds_per_epoch
-from slimcut.units import format_count, format_duration
+from slimcut.training.loop import Task
+from slimcut.units import format_duration
 from slimcut.workflow.accept import accept, measure_before, with_latencies
-from slimcut.workflow.clock import AUTO_LIMIT, Clock, time_limit
+from slimcut.workflow.clock import Clock, time_limit
 from slimcut.workflow.drop import PLAIN_TRIALS, TUNED_TRIALS, overshoot, smallest_within
 from slimcut.workflow.fitting import fit
 from slimcut.workflow.folder import unpruned_beside
 from slimcut.workflow.job import Job
 from slimcut.workflow.rehearsal import rehearse
 from slimcut.workflow.rounds import expected_rounds, run_rounds
-from slimcut.workflow.start import starting_model
+from slimcut.workflow.start import Start, choose_start
 from slimcut.workflow.store import save
+from slimcut.workflow.straight import train_to_budget
 
 
 def run(job: Job) -> dict[str, Any]:
@@ -33,28 +34,21 @@ def run(job: Job) -> dict[str, Any]:
     Budget.parse(Cost(1, 1, 1), *limits)  # a misspelt one is refused before the slow checks
     whole, planning, export = rehearse(job, [settings.first_request()], trains)
     budget = Budget.parse(whole, *limits)
-    model, clock, cuts = _schedule(job, whole, budget, export, planning)
-    if trains and _too_short_to_sparsify(job, clock):
-        log.info("There is too little time for sparse training to help a trained model, so fine-tuning gets all of it.")
-        trains = False
+    start, clock, cuts = _schedule(job, whole, budget, export, planning)
     job.begin()
 
     # `before` is the model as given. If that cannot classify yet, it is the same network after sparse training.
-    deferred = trains and model is job.model and not job.card.trained
+    deferred = trains and not recipe.shrinks and start.model is job.model and not job.card.trained
     before = None if deferred else measure_before(job, job.model)
-    if trains:
-        seconds = clock.allot(recipe.time_share if recipe.finetune.epochs else 1, cuts, exports=1 + deferred)
-        share = _share_to_cut(job, model, whole, budget)
-        job.record(fit(job, model, recipe.train, seconds, "sparse training", share), "sparse")
-    before = before or measure_before(job, model)
-    unpruned = model
-    tunes = clock.limit != 0 and recipe.finetune.epochs > 0
-    search = smallest_within if settings.points else run_rounds
-    model, failure = search(job, model, budget, clock if tunes else None)
-    if not tunes:
-        save(unpruned, unpruned_beside(job.folder.models[".safetensors"]))
+    if recipe.shrinks:
+        model, failure = train_to_budget(job, start, budget, clock), None
+    else:
+        model = _sparsified(job, start.model, whole, budget, clock, cuts, 1 + deferred) if trains else start.model
+        before = before or measure_before(job, model)
+        model, failure = _cut_and_tuned(job, model, budget, clock)
+    assert before is not None
 
-    after = accept(model, job.uncut, job.folder.models[".safetensors"], job.folder.models[".onnx"], job.reported)
+    after = accept(job, model, job.folder.models[".safetensors"], job.folder.models[".onnx"], "after")
     figures = with_latencies([before, after], job.example[:1])
     figures[0]["trained"] = job.card.trained or deferred
     cost = Cost(*(figures[1][key] for key in METRICS))
@@ -66,25 +60,16 @@ def run(job: Job) -> dict[str, Any]:
     return job.conclude(before=figures[0], after=figures[1], budget=budget.limits, failure=failure)
 
 
-def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: float) -> tuple[nn.Module, Clock, int]:
+def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: float) -> tuple[Start, Clock, int]:
     """Choose the starting width and the time limit, and say how long the run will take. Also counts its cuts."""
     recipe = job.recipe
     limit = recipe.seconds
     if limit == 0 or not recipe.train.epochs + recipe.finetune.epochs:
         if not job.card.trained:
             job.warn("The model is untrained and will not be trained, so it will guess at random.")
-        return job.model, Clock(job, 0, 0, planning, export), 0
-    model = job.model
-    epoch = seconds_per_epoch(model, job.training, recipe.train, job.device)
-    if recipe.time != "none" and recipe.train.epochs:
-        model = starting_model(job, whole, budget, (limit or AUTO_LIMIT) / epoch)
-    if model is not job.model:
-        log.info(
-            f"An epoch at full width takes {format_duration(epoch)}, too long for this run, so training starts from "
-            f"an evenly narrowed network of {format_count(count_params(model))} parameters."
-        )
-        epoch = seconds_per_epoch(model, job.training, recipe.train, job.device)
-    narrowed = count_params(model) / whole.params
+        return Start(job.model, 0, 0), Clock(job, 0, 0, planning, export), 0
+    start = choose_start(job, whole, budget)
+    epoch, narrowed = start.epoch, count_params(start.model) / whole.params
     rounds = max(1, expected_rounds(job, budget.load(whole) * narrowed if budget.limits else None))
     rounds, cuts = (TUNED_TRIALS, PLAIN_TRIALS + TUNED_TRIALS) if recipe.prune.points else (rounds, rounds)
     stages = (recipe.train, *[recipe.finetune] * rounds)
@@ -92,7 +77,29 @@ def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: fl
     estimate = job.elapsed + epochs * epoch + Clock(job, None, epoch, planning, export).overhead(cuts, exports=2)
     clock = Clock(job, time_limit(job, epoch, estimate), epoch, planning, export)
     clock.ration_calibration(cuts)
-    return model, clock, cuts
+    return start, clock, cuts
+
+
+def _sparsified(
+    job: Job, model: nn.Module, whole: Cost, budget: Budget, clock: Clock, cuts: int, exports: int
+) -> nn.Module:
+    recipe = job.recipe
+    if _too_short_to_sparsify(job, clock):
+        log.info("There is too little time for sparse training to help a trained model, so fine-tuning gets all of it.")
+        return model
+    seconds = clock.allot(recipe.time_share if recipe.finetune.epochs else 1, cuts, exports)
+    task = Task(recipe.train, "sparse training", seconds, sparsity=_share_to_cut(job, model, whole, budget))
+    job.record(stage := fit(job, model, task), "sparse")
+    return stage.model
+
+
+def _cut_and_tuned(job: Job, unpruned: nn.Module, budget: Budget, clock: Clock) -> tuple[nn.Module, str | None]:
+    tunes = clock.limit != 0 and job.recipe.finetune.epochs > 0
+    search = smallest_within if job.recipe.prune.points else run_rounds
+    outcome = search(job, unpruned, budget, clock if tunes else None)
+    if not tunes:
+        save(unpruned, unpruned_beside(job.folder.models[".safetensors"]))
+    return outcome
 
 
 def _too_short_to_sparsify(job: Job, clock: Clock) -> bool:

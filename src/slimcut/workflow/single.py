@@ -89,7 +89,10 @@ def evaluate(options: ModelOptions, data: str) -> dict[str, Any]:
 
 def export(options: ModelOptions, data: str | None, out: Path, overwrite: bool) -> dict[str, Any]:
     """With `data`, the export is compared with the model on real images and then scored."""
-    path = RunFolder(out, (".onnx",), overwrite, ()).models[".onnx"]
+    folder = RunFolder(out, (".onnx",))
+    if not overwrite:
+        folder.require_free()
+    path = folder.models[".onnx"]
     model = open_model(options)
     settle_preprocessing(model, options, None)
     card = card_of(model)

@@ -11,10 +11,10 @@ from slimcut.errors import SlimcutError
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import copy_with
 from slimcut.progress import log
-from slimcut.training.loop import seconds_per_epoch
+from slimcut.training.loop import Task
 from slimcut.training.schedule import Schedule
 from slimcut.workflow.api import measure
-from slimcut.workflow.clock import Clock, time_limit
+from slimcut.workflow.clock import Clock, epoch_seconds, time_limit
 from slimcut.workflow.cutting import cut, pruner_for, record_cut
 from slimcut.workflow.drop import overshoot, smallest_within
 from slimcut.workflow.fitting import finetune, fit
@@ -28,8 +28,9 @@ def train_stage(job: Job) -> dict[str, Any]:
     clock = _begin(job, job.recipe.train)
     given = copy_with(job.model, {})
     before = score(given, job.reported, job.device)
-    job.record(fit(job, job.model, job.recipe.train, clock.allot(1, rounds=0, exports=0), "sparse training"))
-    return _conclude(job, given, before, job.model)
+    stage = fit(job, job.model, Task(job.recipe.train, "sparse training", clock.allot(1, rounds=0, exports=0)))
+    job.record(stage)
+    return _conclude(job, given, before, stage.model)
 
 
 def finetune_stage(job: Job) -> dict[str, Any]:
@@ -67,7 +68,7 @@ def _begin(job: Job, schedule: Schedule) -> Clock:
     limit = job.recipe.seconds
     if limit == 0 or not schedule.epochs:
         raise SlimcutError("With no time or no epochs there is nothing to train.")
-    epoch = seconds_per_epoch(job.model, job.training, schedule, job.device)
+    epoch = epoch_seconds(job, job.model, schedule)
     limit = time_limit(job, epoch, epoch * schedule.most_epochs(bool(limit)))
     job.begin()
     return Clock(job, limit, epoch, 0, 0)
@@ -83,8 +84,8 @@ def prune_stage(job: Job) -> dict[str, Any]:
     if settings.points:
         model, failure = smallest_within(job, job.model, request.budget(tried.before), None)
     else:
-        stage, result = cut(job, pruner_for(job, job.model), request, "cut")
-        record_cut(job, stage, result)
+        stage = cut(job, pruner_for(job, job.model), request, "cut")
+        record_cut(job, stage)
         model, failure = stage.model, None
     save(job.model, unpruned_beside(job.folder.models[".safetensors"]))
     before = score(job.model, job.reported, job.device)

@@ -1,35 +1,74 @@
-"""Choose the width at which an untrained network starts.
+"""Choose the widths at which an untrained network starts.
 
-On a short clock, a wide network gets too few epochs to learn. So it is narrowed evenly until the time buys enough of
-them, but never so far that sparse training has no channels left to choose among.
+On a short clock, a wide network gets too few epochs to learn. So it is narrowed until the time buys enough of them,
+but never so far that training has no channels left to choose among.
 """
 
+import math
+from dataclasses import dataclass
+
+import numpy as np
 from torch import nn
 
 from slimcut.errors import NothingCutError
+from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.gates import Scores
+from slimcut.progress import log
 from slimcut.pruning.budget import Budget
-from slimcut.pruning.costs import Cost
+from slimcut.pruning.choose import Steering
+from slimcut.pruning.costs import Cost, count_params
 from slimcut.pruning.prune import Pruner
+from slimcut.training.harms import scarcer
+from slimcut.units import format_count, format_duration
+from slimcut.workflow.clock import AUTO_LIMIT, epoch_seconds
 from slimcut.workflow.job import Job
 
 _ENOUGH_EPOCHS = 60
 _HEADROOM = 1.5  # times the budget
 _WORTH_IT = 0.8
+_EVEN_EPOCHS, _MOST_HASTE = 30, 4.0  # with this many epochs in reach, a channel's MACs count as much as its size
 
 
-def starting_model(job: Job, whole: Cost, budget: Budget, epochs_in_time: float) -> nn.Module:
-    """The model itself, or a narrower copy. `epochs_in_time` is what the time buys at full width."""
+@dataclass(frozen=True)
+class Start:
+    model: nn.Module  # the job's own, or a narrower copy
+    epoch: float  # seconds
+    haste: float  # how much a channel's share of the MACs counts, beside its share of the budget
+
+
+def choose_start(job: Job, whole: Cost, budget: Budget) -> Start:
     recipe = job.recipe
-    if job.card.trained or recipe.start_width == "full" or not budget.limits or recipe.prune.points:
-        return job.model
-    wanted = min(_ENOUGH_EPOCHS, max(recipe.train.max_epochs, recipe.train.epochs) + recipe.finetune.epochs)
-    share = max(epochs_in_time / wanted, _HEADROOM / budget.load(whole))
-    if share > _WORTH_IT:
-        return job.model
+    epoch = epoch_seconds(job, job.model, recipe.train)
+    in_time = math.inf if recipe.time == "none" else (recipe.seconds or AUTO_LIMIT) / epoch
+    wanted = min(_ENOUGH_EPOCHS, recipe.train.most_epochs(True) + recipe.finetune.epochs)
+    fixed = job.card.trained or recipe.start_width == "full" or recipe.prune.points or not recipe.train.epochs
+    if not budget.limits or in_time > _WORTH_IT * wanted:
+        return Start(job.model, epoch, 0)
+    haste = min(_MOST_HASTE, _EVEN_EPOCHS / (in_time * budget.load(whole)))
+    share = max(in_time / wanted, _HEADROOM / budget.load(whole))
+    narrow = None if fixed or share > _WORTH_IT else _narrowed(job, budget, share, haste)
+    if narrow is None:
+        return Start(job.model, epoch, haste)
+    log.info(
+        f"An epoch at full width takes {format_duration(epoch)}, too long for this run, so training starts from "
+        f"a narrower network of {format_count(count_params(narrow))} parameters."
+    )
+    return Start(narrow, epoch_seconds(job, narrow, recipe.train), haste)
+
+
+def _narrowed(job: Job, budget: Budget, share: float, haste: float) -> nn.Module | None:
     limit = "max_macs" if budget.limits.keys() == {"macs"} else "max_params"
-    request = recipe.prune.request(**{limit: f"{share:.4%}"}, scope="layer", criterion=None, recovery=None)
+    request = job.recipe.prune.request(**{limit: f"{share:.4%}"}, criterion=None, recovery=None)
     try:
-        narrow = Pruner(job.model, job.example).cut(request, fold=False)
+        narrow = Pruner(job.model, job.example, steering=Steering(_before_training, haste)).cut(request, fold=False)
     except NothingCutError:
-        return job.model
-    return narrow.model if budget.load(narrow.after) > 1.1 else job.model
+        return None
+    return narrow.model if budget.load(narrow.after) > 1.1 else None
+
+
+def _before_training(graph: ChannelGraph) -> Scores:
+    """With nothing learnt yet, halving any layer is taken to hurt alike. So costly layers end up narrow."""
+    harms = np.zeros(len(graph.pin_of))
+    for ids in graph.producers.values():
+        harms[ids] += 1 / len(ids)
+    return scarcer(graph, harms)

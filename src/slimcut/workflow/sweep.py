@@ -7,11 +7,12 @@ from typing import Any
 
 from slimcut.errors import SlimcutError
 from slimcut.progress import log
+from slimcut.pruning.prune import Pruner
 from slimcut.pruning.request import Request
 from slimcut.report.sweep import sweep_csv, sweep_plot
-from slimcut.training.loop import seconds_per_epoch
+from slimcut.training.loop import Task
 from slimcut.workflow.accept import accept, measure_before, with_latencies
-from slimcut.workflow.clock import Clock
+from slimcut.workflow.clock import Clock, epoch_seconds
 from slimcut.workflow.cutting import cut, pruner_for
 from slimcut.workflow.fitting import finetune, fit
 from slimcut.workflow.job import Job
@@ -31,33 +32,31 @@ def sweep(job: Job) -> dict[str, Any]:
         )
     requests = [_request(job, level) for level in levels]
     _, planning, export = rehearse(job, [requests[0], requests[-1]])
-    epoch = seconds_per_epoch(model, job.training, recipe.train, job.device) if recipe.seconds else 0
+    epoch = epoch_seconds(job, model, recipe.train) if recipe.seconds else 0
     clock = Clock(job, recipe.seconds, epoch, planning, export)
     clock.ration_calibration(len(levels))
     job.begin()
     if sparse:
         seconds = clock.allot(recipe.time_share if tunes else 1, len(levels), exports=len(levels) + 1)
-        job.record(fit(job, model, recipe.train, seconds, "sparse training"), "sparse")
+        job.record(stage := fit(job, model, Task(recipe.train, "sparse training", seconds)), "sparse")
+        model = stage.model
     accepted = [measure_before(job, model)]
 
-    log.info("Scoring the channels...")
-    start = time.monotonic()
     pruner = pruner_for(job, model)
-    pruner.scores(requests[0])
-    scoring = time.monotonic() - start
+    scoring = job.journal.remember("seconds of scoring", lambda: _score(pruner, requests[0]))
     rows: list[dict[str, Any]] = [{"level": 0, "channels_removed": 0}]
     for left, level, request in zip(reversed(range(len(levels))), levels, requests, strict=True):
         name = f"{100 * level:g}"
-        stage, result = cut(job, pruner, request, f"level {name}%")
-        details = stage.details
-        for warning in result.warnings:
+        stage = cut(job, pruner, request, f"level {name}%")
+        details, notes = stage.details, stage.notes
+        for warning in notes["warnings"]:
             job.warn(warning)
         if tunes:
             seconds = clock.allot(1 / (left + 1), left, exports=left + 1)
             stage = finetune(job, stage.model, seconds, f"level {name}% fine-tune", model, stage.val_accuracy)
         files = [job.folder.root / "levels" / f"remove-{name}{suffix}" for suffix in (".safetensors", ".onnx")]
-        accepted.append(accept(stage.model, job.uncut, files[0], files[1], job.reported))
-        rows.append({"level": level, "channels_removed": result.channels_removed, **details, **stage.details})
+        accepted.append(accept(job, stage.model, files[0], files[1], f"level {name}%"))
+        rows.append({"level": level, "channels_removed": notes["channels_removed"], **details, **stage.details})
         rows[-1] |= {"limit": _LIMITS.get(level), "files": [str(file) for file in files]}
 
     figures = with_latencies(accepted, job.example[:1])
@@ -82,6 +81,14 @@ def sweep(job: Job) -> dict[str, Any]:
     job.folder.write("sweep.csv", sweep_csv(outcome))
     job.folder.write("plots/sweep.png", sweep_plot(outcome))
     return outcome
+
+
+def _score(pruner: Pruner, request: Request) -> float:
+    """Returns the seconds that it took. The pruner keeps the scores."""
+    log.info("Scoring the channels...")
+    start = time.monotonic()
+    pruner.scores(request)
+    return time.monotonic() - start
 
 
 def _request(job: Job, level: float) -> Request:

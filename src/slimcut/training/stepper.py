@@ -1,0 +1,161 @@
+"""One step of training a classifier, on one device or on each of a team's."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from itertools import islice
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from slimcut.graph._dispatch import BatchNorm
+from slimcut.graph.example import tensors_in
+from slimcut.graph.layout import set_format, use_fast_format
+from slimcut.graph.state import batch_norms
+from slimcut.training.distillation import Teacher
+from slimcut.training.freezing import first_blocks
+from slimcut.training.optimisers import optimisers_for
+from slimcut.training.schedule import Schedule
+from slimcut.training.small_maps import SmallMaps
+from slimcut.training.team import ALONE, Team
+
+_AUXILIARY_WEIGHT = 0.3  # for extra heads that run only in training, as in GoogLeNet
+_TEACHER_BATCHES = 4  # on which its feature maps are matched to the student's
+_MOST_GRADIENT = 10.0
+
+
+class TrainingData(Protocol):
+    def steps(self, batch_size: int) -> int: ...
+
+    def shuffled(
+        self,
+        batch_size: int,
+        flip: bool = ...,
+        shift: float = ...,
+        *,
+        seed: int | None = ...,
+        skip: int = ...,
+        part: tuple[int, int] = ...,
+        device: torch.device = ...,
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]: ...
+
+
+def half_type(device: torch.device) -> torch.dtype | None:
+    """The type for mixed precision, if the device gains by it."""
+    if device.type != "cuda":
+        return None
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+
+
+class Stepper:
+    """A model in training: its optimisers, its frozen layers and its teacher."""
+
+    def __init__(
+        self, model: nn.Module, schedule: Schedule, frozen: set[str], example: torch.Tensor, team: Team
+    ) -> None:
+        self.model, self.schedule, self.example = model, schedule, example
+        self.teacher: Teacher | None = None
+        self._frozen_norms = [
+            module
+            for name, module in model.named_modules()
+            if isinstance(module, BatchNorm) and f"{name}.running_mean" in frozen
+        ]
+        self._norms = batch_norms(model)
+        self.optimisers = optimisers_for(model, schedule)
+        self.wrapped = DistributedDataParallel(model, find_unused_parameters=True) if team.size > 1 else model
+        self._half = half_type(example.device)
+        self._scaler = torch.GradScaler(example.device.type, enabled=self._half == torch.float16)
+
+    def _pace(self, done: float, total_steps: float) -> bool:
+        """Set the rate and the BatchNorms' modes. Returns whether they all stand still."""
+        schedule = self.schedule
+        self.lr, still = schedule.gentle_rate(done, total_steps) if self.teacher else (schedule.rate(done), False)
+        for optimiser in self.optimisers:
+            for group in optimiser.param_groups:
+                group["lr"] = self.lr
+            if isinstance(optimiser, torch.optim.SGD):  # its first group is all but BatchNorm
+                optimiser.param_groups[0]["lr"] = min(self.lr, schedule.settled_rate(done * total_steps))
+        for norm in self._norms:
+            norm.training = not still and norm not in self._frozen_norms
+        return still
+
+    def step(
+        self, images: torch.Tensor, labels: torch.Tensor, done: float, total_steps: float, penalise: Callable[[], None]
+    ) -> torch.Tensor:
+        """Returns the batch's loss and accuracy."""
+        still = self._pace(done, total_steps)
+        mixed = torch.autocast(images.device.type, self._half) if self._half else nullcontext()
+        with mixed, SmallMaps() if images.is_cpu else nullcontext():
+            result, taught = (
+                self.teacher.compare(images, self.wrapped) if self.teacher else (self.wrapped(images), None)
+            )
+            logits, *auxiliary = tensors_in(result)
+            loss = F.cross_entropy(logits, labels, label_smoothing=self.schedule.label_smoothing)
+            if taught is not None:
+                loss = loss.lerp(taught.to(loss.dtype), self.schedule.distill)
+            # DDP waits for a gradient through every output, even one that the loss has no use for.
+            extra = sum(
+                F.cross_entropy(each, labels) if each.shape == logits.shape else 0 * each.float().mean()
+                for each in auxiliary
+            )
+        for optimiser in self.optimisers:
+            optimiser.zero_grad()
+        self._scaler.scale(loss + _AUXILIARY_WEIGHT * extra).backward()
+        for optimiser in self.optimisers:
+            self._scaler.unscale_(optimiser)  # first, or the penalty would be divided by the scale too
+        penalise()
+        if still:  # nothing else holds the activations in range
+            nn.utils.clip_grad_norm_(self.model.parameters(), _MOST_GRADIENT)
+        for optimiser in self.optimisers:
+            self._scaler.step(optimiser)
+        self._scaler.update()
+        return torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
+
+    def state_dict(self) -> dict[str, Any]:
+        optimisers = [each.state_dict() for each in self.optimisers]
+        return {"model": self.model.state_dict(), "optimisers": optimisers, "scaler": self._scaler.state_dict()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        if state["scaler"]:
+            self._scaler.load_state_dict(state["scaler"])
+        for optimiser, saved in zip(self.optimisers, state["optimisers"], strict=True):
+            optimiser.load_state_dict(saved)
+            for parameter, held in optimiser.state.items():  # in the parameter's layout, or sums would round otherwise
+                shaped = [key for key, value in held.items() if getattr(value, "shape", None) == parameter.shape]
+                held.update({key: torch.empty_like(parameter).copy_(held[key]) for key in shaped})
+
+
+@contextmanager
+def stepping(
+    model: nn.Module,
+    data: TrainingData,
+    schedule: Schedule,
+    device: torch.device,
+    unpruned: nn.Module | None = None,
+    team: Team = ALONE,
+) -> Iterator[Stepper]:
+    """Move the model to the device in its fastest layout; afterwards it is back on the CPU, in eval mode."""
+    example = next(data.shuffled(2, seed=0))[0]
+    frozen = first_blocks(model, example, schedule.freeze)
+    use_fast_format(model, example)
+    thawed = [parameter for name, parameter in model.named_parameters() if name in frozen and parameter.requires_grad]
+    for parameter in thawed:
+        parameter.requires_grad_(False)
+    try:
+        model.to(device)
+        teacher = None
+        if unpruned is not None and schedule.distill:
+            batches = [images for images, _ in islice(data.shuffled(schedule.batch_size, seed=0), _TEACHER_BATCHES)]
+            teacher = Teacher(unpruned, model, batches, device)
+        stepper = Stepper(model, schedule, frozen, example.to(device), team)
+        stepper.teacher = teacher
+        with torch.random.fork_rng(devices=()):
+            yield stepper
+    finally:
+        model.zero_grad()
+        set_format(model.cpu().eval(), torch.contiguous_format)
+        for parameter in thawed:
+            parameter.requires_grad_(True)

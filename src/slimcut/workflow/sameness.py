@@ -1,0 +1,52 @@
+"""Tell whether a command is the one that a run folder was made by, and if not, how it differs."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from slimcut.data.images import Images
+
+_BY_CONTENT = {"images": "the images of --data", "weights": "the model's weights", "teacher": "the teacher's weights"}
+_NAMED = 3
+
+
+def images_digest(splits: Iterable[Images]) -> str:
+    """Of the labels, names and lengths of the files, so that a folder may move."""
+    digest = hashlib.sha256()
+    for images in splits:
+        files = (Path(each) for each in images.pictures if isinstance(each, str))
+        digest.update(repr((images.labels.tolist(), [(file.name, file.stat().st_size) for file in files])).encode())
+    return digest.hexdigest()
+
+
+def weights_digest(model: nn.Module) -> str:
+    digest = hashlib.sha256()
+    for parameter in model.parameters():
+        digest.update(parameter.detach().cpu().contiguous().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _leaves(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and key != "ratio":
+            yield from _leaves(value, "" if key == "recipe" else f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """The first few, in words; empty if there are none."""
+    before = dict(_leaves(old))
+    found = [
+        f"{_BY_CONTENT[key]} differ"
+        if key in _BY_CONTENT
+        else f"{key} was {json.dumps(before[key])} and is now {json.dumps(value)}"
+        for key, value in _leaves(json.loads(json.dumps(new)))
+        if before.get(key, value) != value
+    ]
+    return "; ".join(found[:_NAMED]) + f"; and {len(found) - _NAMED} more" * (len(found) > _NAMED)

@@ -1,0 +1,31 @@
+"""Train straight to a budget: one stage, in which the network shrinks as it learns."""
+
+from dataclasses import replace
+from functools import partial
+
+from torch import nn
+
+from slimcut.pruning.budget import Budget
+from slimcut.training.loop import Task
+from slimcut.training.shrinking import Goal
+from slimcut.workflow.clock import Clock
+from slimcut.workflow.fitting import fit
+from slimcut.workflow.job import Job
+from slimcut.workflow.start import Start
+from slimcut.workflow.store import file_size
+
+
+def train_to_budget(job: Job, start: Start, budget: Budget, clock: Clock) -> nn.Module:
+    """It has the epochs of both stages that it stands for."""
+    train, finetune = job.recipe.train, job.recipe.finetune
+    schedule = replace(
+        train,
+        epochs=train.epochs + finetune.epochs,
+        max_epochs=train.most_epochs(True) + (finetune.most_epochs(True) if finetune.epochs else 0),
+        l1=0.0,
+    )
+    request = job.recipe.prune.request(**budget.as_arguments())
+    goal = Goal(request, partial(file_size, example=job.example), start.haste)
+    stage = fit(job, start.model, Task(schedule, "slimming", clock.allot(1, rounds=0, exports=1), goal=goal))
+    job.record(stage, "slimmed")
+    return stage.model
