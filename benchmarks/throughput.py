@@ -1,0 +1,110 @@
+"""Images a second in slimcut's training loop and in a plain PyTorch one, which take turns on the same network.
+
+python -m benchmarks.throughput CIFAR10_FOLDER
+"""
+
+import multiprocessing
+import os
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from PIL import Image
+from torch import nn
+from torchvision import transforms
+
+import slimcut
+from slimcut.card import card_of
+from slimcut.data.batches import Batches
+from slimcut.data.images import Images, decode_all
+from slimcut.data.sources import open_data
+from slimcut.pruning.costs import count_params, macs_on
+from slimcut.training.loop import Task, train
+from slimcut.workflow.recipe import load_recipe
+
+NETWORKS = {"vgg11-slim": 4, "vgg:16,M,40,M,72,72,M,144,144,M,144,152,M": 24}  # with the steps in a turn
+TURNS, SCHEDULE = 3, replace(load_recipe(None, {}).train, epochs=1, l1=0.0)
+
+
+class PerImage(torch.utils.data.Dataset):
+    """Decoded images in memory, each transformed on its own, as torchvision's CIFAR10 serves them."""
+
+    def __init__(self, images: Images, model: nn.Module) -> None:
+        card = card_of(model)
+        self.pixels, self.labels = decode_all(images.pictures, card).numpy(), images.labels.tolist()
+        moves = transforms.RandomCrop(32, 2, padding_mode="reflect"), transforms.RandomHorizontalFlip()
+        self.transform = transforms.Compose([*moves, transforms.ToTensor(), transforms.Normalize(card.mean, card.std)])
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return self.transform(Image.fromarray(self.pixels[index])), self.labels[index]
+
+
+def plain(model: nn.Module, images: Images) -> None:
+    optimiser = torch.optim.SGD(model.train().parameters(), 0.05, 0.9, weight_decay=5e-4, nesterov=True)
+    for batch, labels in torch.utils.data.DataLoader(PerImage(images, model), SCHEDULE.batch_size, shuffle=True):
+        optimiser.zero_grad()
+        F.cross_entropy(model(batch), labels).backward()
+        optimiser.step()
+
+
+def ours(model: nn.Module, images: Images, optimizer: str) -> None:
+    task = Task(replace(SCHEDULE, optimizer=optimizer))
+    train(model, Batches(images, card_of(model)), lambda _: 0.0, task, torch.device("cpu"))
+
+
+def rate(loop, model: nn.Module, images: Images) -> float:
+    """From the second full batch's forward pass to the last one's, so without setting up."""
+    times = []
+    model.register_forward_pre_hook(lambda _, args: times.append(time.perf_counter()) if len(args[0]) > 2 else None)
+    loop(model, images)
+    return SCHEDULE.batch_size * (len(times) - 2) / (times[-1] - times[1])
+
+
+def matrix_rate() -> float:
+    """The best of ten, in FLOP/s."""
+    matrix, times = torch.randn(1536, 1536), []
+    for _ in range(10):
+        start = time.perf_counter()
+        matrix @ matrix
+        times.append(time.perf_counter() - start)
+    return 2 * len(matrix) ** 3 / min(times)
+
+
+def turn(name: str, network: str, images: Images) -> float:
+    return rate(plain if name == "plain" else partial(ours, optimizer=name), slimcut.create_model(network), images)
+
+
+def process(huge_pages: bool) -> ProcessPoolExecutor:
+    """The slimcut command turns huge pages on, and torch reads that setting only once."""
+    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(huge_pages))
+    pool = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    pool.submit(int).result()
+    return pool
+
+
+if __name__ == "__main__":
+    everything, peak = open_data(sys.argv[1]).train, matrix_rate()
+    print(f"matrix product: {peak / 1e9:.0f} GFLOP/s")
+    with process(False) as theirs, process(True) as own:
+        pools = {"plain": theirs, "sgd": own, "muon": own}
+        for network, steps in NETWORKS.items():
+            model = slimcut.create_model(network)
+            images = everything.subset(torch.randperm(len(everything))[: (steps + 2) * SCHEDULE.batch_size])
+            turns = [
+                {name: pool.submit(turn, name, network, images).result() for name, pool in pools.items()}
+                for _ in range(TURNS)
+            ]
+            work = 6 * macs_on(model, torch.zeros(1, 3, 32, 32))  # a direct convolution's, forward and backward
+            for name in pools:
+                speed = statistics.median(each[name] for each in turns)
+                ratio = statistics.median(each[name] / each["plain"] for each in turns)
+                figures = f"{speed:.0f} images/s, {ratio:.2f}x, {speed * work / peak:.0%} of peak"
+                print(f"{count_params(model):,} parameters, {name}: {figures}", flush=True)
