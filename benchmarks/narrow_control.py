@@ -17,4 +17,4 @@ if __name__ == "__main__":
     narrow = slimcut.prune(whole, torch.randn(2, 3, 32, 32), max_size="3MB", scope="layer").model
     layers = (each for each in narrow.features if isinstance(each, nn.Conv2d | nn.MaxPool2d))
     model = "vgg:" + ",".join(str(getattr(each, "out_channels", "M")) for each in layers)
-    run_timed(["train", model, "--data", data, "--l1", 0, "--time", time, "--out", out])
+    run_timed(["train", model, "--data", data, "--l1", 0, "--optimizer", "muon", "--time", time, "--out", out])

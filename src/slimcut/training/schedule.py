@@ -16,7 +16,7 @@ class Schedule:
     epochs: int
     max_epochs: int  # how far a time limit may stretch the stage
     batch_size: int
-    optimizer: Literal["sgd", "adamw", "muon"]
+    optimizer: Literal["auto", "sgd", "adamw", "muon"]
     lr: float
     momentum: float
     nesterov: bool

@@ -14,6 +14,8 @@ from slimcut.workflow.job import Job
 from slimcut.workflow.start import Start
 from slimcut.workflow.store import file_size
 
+_SETTLING = 200  # steps; a narrow start leaves the head wide
+
 
 def train_to_budget(job: Job, start: Start, budget: Budget, clock: Clock) -> nn.Module:
     """It has the epochs of both stages that it stands for."""
@@ -23,6 +25,8 @@ def train_to_budget(job: Job, start: Start, budget: Budget, clock: Clock) -> nn.
         epochs=train.epochs + finetune.epochs,
         max_epochs=train.most_epochs(True) + (finetune.most_epochs(True) if finetune.epochs else 0),
         l1=0.0,
+        optimizer="muon" if train.optimizer == "auto" else train.optimizer,  # ahead of a separate cut, SGD does better
+        settling=train.settling or _SETTLING,
     )
     request = job.recipe.prune.request(**budget.as_arguments())
     goal = Goal(request, partial(file_size, example=job.example), start.haste)
