@@ -56,6 +56,11 @@ class Moments:
             ridge = 10 * ridge  # rounding has made it indefinite
         raise SlimcutError("The model's activations are not finite on the calibration data.")
 
+    def dead(self) -> torch.Tensor:
+        """Which columns hardly vary, as (parts, columns) on the CPU."""
+        variances = self._gram.diagonal(dim1=1, dim2=2)
+        return (variances <= _DEAD**2 * variances.mean()).cpu()
+
     def precision(self) -> torch.Tensor:
         """The inverse of the regularised covariance, in float64 on the CPU."""
         return torch.cholesky_inverse(self._factor(self._gram.cpu().double())[0]) * self._weight

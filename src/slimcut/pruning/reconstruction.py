@@ -43,6 +43,7 @@ class _Consumer:
     ids: Ids  # (parts, width)
     mean: torch.Tensor
     precision: torch.Tensor
+    dead: torch.Tensor  # (parts, width)
     matrix: torch.Tensor  # (parts, outputs, columns)
     variances: torch.Tensor  # of its outputs
 
@@ -52,7 +53,8 @@ class _Consumer:
             torch.as_tensor(each).cpu().double()
             for each in (seen.unfolding.matrix(weight), seen.moments.mean, seen.variances / seen.batches)
         )
-        return cls(seen.unfolding, ids.reshape(len(matrix), -1), mean, seen.moments.precision(), matrix, variances)
+        precision, dead = seen.moments.precision(), seen.moments.dead().unflatten(1, (seen.unfolding.taps, -1)).all(1)
+        return cls(seen.unfolding, ids.reshape(len(matrix), -1), mean, precision, dead, matrix, variances)
 
     def columns(self, positions: torch.Tensor) -> torch.Tensor:
         return (positions[:, None] + torch.arange(self.unfolding.taps) * self.unfolding.width).flatten()
@@ -111,13 +113,16 @@ def _observe(model: nn.Module, reads: Mapping[str, Ids], batches: Iterable[Any],
 
 
 def _trial_cut(consumer: _Consumer, weight: torch.Tensor, graph: ChannelGraph) -> Trial:
-    """The layer refitted without the inputs that it seems to need least."""
+    """The layer refitted without the live inputs that it seems to need least.
+
+    Dead ones would do no harm, and so make the whole layer look free to cut.
+    """
     unfolding, precision, matrix = consumer.unfolding, consumer.precision, consumer.matrix
     importance = unfolding.by_part(1 / (consumer.variances + 0.1 * consumer.variances.mean() + 1e-30)[None])
     needs = (importance @ matrix.square())[:, 0] / precision.diagonal(dim1=1, dim2=2)
     needs = needs.unflatten(1, (unfolding.taps, -1)).sum(1)
     change, errors = torch.zeros_like(matrix), matrix.new_zeros(unfolding.call.groups, *[matrix.shape[1]] * 2)
-    for part, free in enumerate(~graph.pinned[consumer.ids]):
+    for part, free in enumerate(~graph.pinned[consumer.ids] & ~consumer.dead.numpy()):
         ranked = torch.from_numpy(np.flatnonzero(free))[needs[part][free].argsort()]
         gone = consumer.columns(ranked[: max(1, round(_TRIAL_SHARE * len(ranked)))])
         solved = torch.linalg.solve(precision[part][gone[:, None], gone], matrix[part][:, gone].T)
@@ -135,7 +140,7 @@ def _weigh(consumers: Mapping[str, _Consumer], trials: Mapping[str, Trial], foun
         diagonal = gradients.diagonal(dim1=1, dim2=2)
         diagonal += _SHRINKAGE * diagonal + 1e-3 * diagonal.mean() + 1e-300
         predicted = float((gradients * trials[name].errors).sum())
-        # A trial that cut only dead channels shows nothing, and then the gradients have to speak alone.
+        # A trial with no live channel to cut shows nothing, and then the gradients have to speak alone.
         scale = sensitivity.harm / predicted if sensitivity.harm > 0 and predicted > 0 else 1.0
         roots = scale**0.5 * torch.linalg.cholesky(gradients).mT
         for part, rows in enumerate(consumer.matrix):
