@@ -27,6 +27,9 @@ class Card:
     interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
+        kinds = {"architecture": str | None, "options": Mapping, "heads": Mapping, "trained": bool}
+        for name in (name for name, kind in kinds.items() if not isinstance(getattr(self, name), kind)):
+            raise TypeError(f"{name} cannot be {type(getattr(self, name)).__name__}")
         for name, kind in (("classes", str), ("mean", float), ("std", float)):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(map(kind, getattr(self, name))))

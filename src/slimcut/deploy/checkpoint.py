@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from slimcut.card import Card
 from slimcut.errors import SlimcutError, first_line
 from slimcut.pruning.plan import Plan, plan_of
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 METADATA_KEY = "slimcut"
+MOST_HEADER_BYTES = 8_000_000  # a ResNet-152 with 21,000 class names takes under 1 MB
 
 
 @dataclass(frozen=True)
@@ -27,8 +28,11 @@ class Checkpoint:
     tensors: dict[str, torch.Tensor]
 
 
-def serialise(model: nn.Module, card: Card) -> bytes:
-    """The same model gives the same bytes. A shared tensor is stored once, under its first name."""
+def serialise(model: nn.Module, card: Card, halved: Collection[str] = ()) -> bytes:
+    """The same model gives the same bytes. A shared tensor is stored once, under its first name.
+
+    The `halved` tensors are stored as float16, and read back as float32.
+    """
     tensors: dict[str, torch.Tensor] = {}
     seen = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
@@ -39,9 +43,19 @@ def serialise(model: nn.Module, card: Card) -> bytes:
         if id(tensor) not in seen:
             seen.add(id(tensor))
             tensors[name] = tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True).contiguous()
-    header = {"format_version": FORMAT_VERSION, **vars(card), "plan": plan_of(model).to_json()}
+    tensors |= {name: tensor.half() for name, tensor in tensors.items() if name in halved}
+    header = {"format_version": FORMAT_VERSION, **vars(card), "plan": plan_of(model).to_json(), "halved": bool(halved)}
     header["sha256"] = _digest(header, tensors)
-    return safetensors.torch.save(tensors, {METADATA_KEY: _compact(header)})
+    content = safetensors.torch.save(tensors, {METADATA_KEY: _compact(header)})
+    _require_small_header(content, "The model")
+    return content
+
+
+def _require_small_header(start: bytes, what: object) -> None:
+    """A safetensors file starts with the length of its JSON header."""
+    length = int.from_bytes(start[:8], "little")
+    if length > MOST_HEADER_BYTES and start[8:9] == b"{":
+        raise SlimcutError(f"{what} has {length:,} bytes of metadata, over the limit of {MOST_HEADER_BYTES:,}.")
 
 
 def _compact(header: Mapping[str, Any]) -> str:
@@ -52,6 +66,8 @@ def _digest(header: Mapping[str, Any], tensors: Mapping[str, torch.Tensor]) -> s
     digest = hashlib.sha256(_compact(header).encode())
     for name in sorted(tensors):
         digest.update(name.encode())
+        if header["format_version"] >= 3:
+            digest.update(f"{tensors[name].dtype}{list(tensors[name].shape)}".encode())
         digest.update(tensors[name].reshape(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
@@ -60,6 +76,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
     if not path.is_file():
         raise SlimcutError(f"The model file {path} does not exist.")
     try:
+        with path.open("rb") as start:
+            _require_small_header(start.read(9), path)
         with safe_open(path, "pt") as file:
             text = (file.metadata() or {}).get(METADATA_KEY)
             if text is None:
@@ -68,7 +86,9 @@ def read_checkpoint(path: Path) -> Checkpoint:
                 )
             header = json.loads(text)
             version = header["format_version"]
-            if version not in range(1, FORMAT_VERSION + 1):
+            if type(version) is not int or version < 1:
+                raise ValueError("it has no format version")
+            if version > FORMAT_VERSION:
                 raise SlimcutError(
                     f"{path} has format version {version}, but this slimcut stops at {FORMAT_VERSION}. Upgrade it."
                 )
@@ -76,12 +96,24 @@ def read_checkpoint(path: Path) -> Checkpoint:
         if header.pop("sha256") != _digest(header, tensors):
             raise ValueError("its checksum does not match")
         plan = Plan.from_json(header.pop("plan"))
-        if header.pop("format_version") == 1:
+        del header["format_version"]
+        if version >= 3 and header.pop("halved"):
+            tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.dtype == torch.float16}
+        if version == 1:
             header |= {"crop": 1.0, "interpolation": "bilinear"}  # what every image got
         card = Card(**header)
         for name, width in card.heads.items():
-            if len(tensors[f"{name}.weight"]) != width:
+            if len(tensors[f"{name}.weight"]) != width or not tensors[f"{name}.weight"].numel():
                 raise ValueError(f"{name} does not have {width} outputs")
-    except (SafetensorError, OSError, LookupError, TypeError, AttributeError, ValueError) as error:
+    except (
+        SafetensorError,
+        OSError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        ValueError,
+        ArithmeticError,
+        RuntimeError,
+    ) as error:
         raise SlimcutError(f"{path} is damaged or is not a slimcut model ({first_line(error)}).") from error
     return Checkpoint(card, plan, tensors)

@@ -11,6 +11,7 @@ from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.flow import Mask
 
 _ATTRIBUTE = "_slimcut_plan"
+_MOST_POSITIONS = 4_000_000  # in the distinct masks of a stored plan
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,8 @@ class Plan:
     def from_json(cls, data: Mapping[str, Any]) -> "Plan":
         """Raises KeyError, IndexError, TypeError, AttributeError or ValueError on malformed data."""
         masks = []
+        if sum(len(digits) for _, digits in data["masks"]) > _MOST_POSITIONS // 4:
+            raise ValueError(f"its masks cover over {_MOST_POSITIONS:,} positions")
         for size, digits in data["masks"]:
             bits = np.unpackbits(np.frombuffer(bytes.fromhex(digits), np.uint8))
             if not 0 <= len(bits) - size < 8 or bits[size:].any() or not bits.any():
