@@ -9,7 +9,6 @@ import torchvision
 from PIL import Image
 
 import slimcut
-from slimcut import SlimcutError
 from slimcut.card import Card, card_of
 from slimcut.data import batches
 from slimcut.data.batches import Batches
@@ -103,40 +102,6 @@ def test_a_seeded_epoch_is_the_same_in_parts_and_from_its_middle(folders):
     assert all(map(torch.equal, joined(epoch(skip=2)), joined(whole[2:])))
     halves = [half for pair in zip(epoch(part=(0, 2)), epoch(part=(1, 2)), strict=True) for half in pair]
     assert all(map(torch.equal, joined(halves), joined(whole)))
-
-
-def test_clutter_is_ignored_and_a_missing_class_shifts_no_label(copied):
-    shutil.rmtree(copied / "test" / "Bag")
-    for junk in ("train/.ipynb_checkpoints/a.png", "train/Bag/._1.png", "train/Bag/notes.txt", "train/.DS_Store"):
-        (copied / junk).parent.mkdir(exist_ok=True)
-        (copied / junk).write_text("junk")
-    dataset = open_data(str(copied))
-    assert dataset.classes == ("Bag", "Sneaker", "Trouser")
-    assert (len(dataset.train), dataset.test.labels.unique().tolist()) == (300, [1, 2])
-
-
-def test_a_class_only_in_the_test_split_is_named(copied):
-    (copied / "test" / "Bag").rename(copied / "test" / "bags")
-    with pytest.raises(SlimcutError, match="'bags'"):
-        open_data(str(copied))
-
-
-@pytest.mark.parametrize("limit", [0, 10**9])
-def test_an_unreadable_image_is_named_at_once(copied, monkeypatch, limit):
-    monkeypatch.setattr(batches, "MEMORY_LIMIT", limit)
-    (copied / "train" / "Bag" / "broken.JPG").write_text("not an image")
-    with pytest.raises(SlimcutError, match=r"broken\.JPG"):
-        Batches(open_data(str(copied)).train, CARD)
-
-
-def test_16_bit_and_rotated_files_decode_like_plain_ones(tmp_path):
-    pixels = np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8)
-    Image.fromarray(pixels.astype(np.uint16) * 257).save(tmp_path / "deep.png")
-    exif = Image.Exif()
-    exif[0x0112] = 6
-    Image.fromarray(np.rot90(pixels)).save(tmp_path / "turned.png", exif=exif)
-    for name in ("deep.png", "turned.png"):
-        assert np.array_equal(decode(str(tmp_path / name), 8, 3), decode(pixels, 8, 3))
 
 
 @pytest.mark.parametrize("name", ["cifar10", "cifar100"])

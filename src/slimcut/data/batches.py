@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from slimcut.card import Card
-from slimcut.data.images import Images, decode_all, shorter_side
+from slimcut.data.images import Images, UnreadableImagesError, decode_all, require_readable
 from slimcut.progress import progress_bar
 
 MEMORY_LIMIT = 500_000_000  # bytes of pixels for one split
@@ -20,7 +20,7 @@ Batch = tuple[torch.Tensor, torch.Tensor]
 
 class Batches:
     def __init__(self, images: Images, card: Card) -> None:
-        """Reads every image, or its header if the set will stream, so that a bad file stops the run now."""
+        """Reads every image, also of a set that will stream, so that a bad file stops the run now."""
         size, mean, std = card.image_size, card.mean, card.std
         assert size and mean and std
         self._images, self._size, self._card = images, size, card
@@ -28,14 +28,20 @@ class Batches:
         shape = (len(images), size, size, len(mean))
         self._pixels = torch.empty(shape, dtype=torch.uint8) if torch.Size(shape).numel() <= MEMORY_LIMIT else None
         self._resident: dict[torch.device, torch.Tensor] = {}
+        problems: list[str] = []
         with progress_bar("reading images") as advance:
             for start in range(0, len(images), _CHUNK):
                 pictures = images.pictures[start : start + _CHUNK]
-                if self._pixels is None:
-                    list(map(shorter_side, pictures))
-                else:
-                    self._pixels[start : start + _CHUNK] = decode_all(pictures, card)
+                try:
+                    if self._pixels is None:
+                        require_readable(pictures, card)
+                    else:
+                        self._pixels[start : start + _CHUNK] = decode_all(pictures, card)
+                except UnreadableImagesError as error:
+                    problems += error.problems
                 advance(start / len(images))
+        if problems:
+            raise UnreadableImagesError(problems)
 
     def __len__(self) -> int:
         return len(self._images)
@@ -102,6 +108,19 @@ class Batches:
                     yield ready.result()
             if ahead:
                 yield ahead.result()
+
+
+def read_splits(splits: Iterable[Images], card: Card) -> list[Batches]:
+    """If any images cannot be read, the error counts those of all the splits."""
+    read, problems = [], list[str]()
+    for images in splits:
+        try:
+            read.append(Batches(images, card))
+        except UnreadableImagesError as error:
+            problems += error.problems
+    if problems:
+        raise UnreadableImagesError(problems)
+    return read
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
 
-from slimcut.data.images import Images, shorter_side
+from slimcut.data.images import Images, fingerprint, shorter_side
 from slimcut.errors import SlimcutError
 
-_HOLD_OUT_SHARE, _HOLD_OUT_MOST = 0.1, 2000
+_VALIDATION_SHARE, _VALIDATION_MOST = 0.1, 2000
+_TEST_SHARE, _TEST_MOST = 0.2, 10_000
 
 
 @dataclass(frozen=True)
@@ -16,44 +18,65 @@ class Dataset:
     train: Images | None
     val: Images | None
     test: Images | None
+    made_split: bool = False  # whether `test` was held out here, from images that came without a split
+
+    @classmethod
+    def unsplit(cls, classes: tuple[str, ...], images: Images) -> "Dataset":
+        parts = _hold_out(images, min(int(_TEST_SHARE * len(images)), _TEST_MOST))
+        if parts is None:
+            raise SlimcutError("No class has two different images, so none can be held out to measure accuracy on.")
+        return cls(classes, parts[0], None, parts[1], made_split=True)
 
     @property
     def reported(self) -> tuple[str, Images]:
         """The split behind every reported accuracy. Nothing is trained or decided on it."""
-        name, images = ("test", self.test) if self.test else ("val", self.val)
-        if not images:
-            raise SlimcutError("The data has no val/ or test/ folder to measure accuracy on. Add one beside train/.")
+        name, images = ("held-out" if self.made_split else "test", self.test) if self.test else ("val", self.val)
+        assert images
         return name, images
 
     def for_training(self) -> tuple[Images, Images]:
         """Images to train on, and images to decide on: val/ if test/ is there to report, or else part of train/."""
         if not self.train or len(self.train) < 3:
-            raise SlimcutError("The data needs a train/ folder with at least three images.")
+            raise SlimcutError("The data needs a train/ folder with at least three images. Give the folder above it.")
         if self.val and self.test:
             return self.train, self.val
-        return _hold_out(self.train, min(int(_HOLD_OUT_SHARE * len(self.train)), _HOLD_OUT_MOST))
+        count = min(int(_VALIDATION_SHARE * len(self.train)), _VALIDATION_MOST)
+        return _hold_out(self.train, count) or _spaced(self.train, np.arange(len(self.train)), count)
 
     def with_unseen_validation(self) -> "Dataset":
         """For weights that may have been trained on all of train/: with one other split, half of it becomes val/."""
         if self.val and self.test:
             return self
-        if len(self.reported[1]) < 2:
-            raise SlimcutError("One image is too few to decide on and to report on. Add images to val/ and test/.")
-        test, val = _hold_out(self.reported[1], len(self.reported[1]) // 2)
-        return replace(self, val=val, test=test)
+        halves = _hold_out(self.reported[1], len(self.reported[1]) // 2)
+        if halves is None:
+            raise SlimcutError("The images are too few to decide on and to report on. Add images to val/ and test/.")
+        return replace(self, val=halves[1], test=halves[0])
 
-    def typical_size(self) -> int:
+    def typical_size(self) -> int | None:
         """The median shorter side of a sample of the images."""
         pictures = (self.train or self.reported[1]).pictures
-        sides = sorted(map(shorter_side, pictures[:: max(1, len(pictures) // 50)]))
-        return sides[len(sides) // 2]
+        sides = sorted(filter(None, map(shorter_side, pictures[:: max(1, len(pictures) // 50)])))
+        return sides[len(sides) // 2] if sides else None
 
 
-def _hold_out(images: Images, count: int) -> tuple[Images, Images]:
-    """The rest, and at least one image. The seed is fixed, so that stages agree."""
-    # Evenly spaced in a shuffle sorted by class, so stratified.
-    order = torch.randperm(len(images), generator=torch.Generator().manual_seed(0))
+def _hold_out(images: Images, count: int) -> tuple[Images, Images] | None:
+    """The rest, and about `count` images. Identical files stay together, and a class's only image is never taken."""
+    contents = np.fromiter(map(fingerprint, images.pictures), np.int64, len(images))
+    firsts = np.sort(np.unique(contents, return_index=True)[1])
+    labels = images.labels.numpy()[firsts]
+    candidates = firsts[np.bincount(labels)[labels] > 1]
+    if not len(candidates):
+        return None
+    return _spaced(images, candidates, count * len(candidates) // len(images), contents)
+
+
+def _spaced(
+    images: Images, candidates: np.ndarray, count: int, contents: np.ndarray | None = None
+) -> tuple[Images, Images]:
+    """Evenly spaced in a shuffle sorted by class, so stratified. The seed is fixed, so that all commands agree."""
+    order = torch.from_numpy(candidates)[torch.randperm(len(candidates), generator=torch.Generator().manual_seed(0))]
     order, count = order[images.labels[order].argsort(stable=True)], max(1, count)
-    held = torch.zeros(len(order), dtype=torch.bool)
-    held[order[((torch.arange(count) + 0.5) * len(order) / count).long()]] = True
+    taken = order[((torch.arange(count) + 0.5) * len(order) / count).long()].numpy()
+    contents = np.arange(len(images)) if contents is None else contents
+    held = torch.from_numpy(np.isin(contents, contents[taken]))
     return images.subset((~held).nonzero()[:, 0]), images.subset(held.nonzero()[:, 0])

@@ -1,7 +1,9 @@
-"""Read class folders: ROOT/train/CLASS/image, with val/ or test/ beside train/."""
+"""Read class folders: ROOT/train/CLASS/image with val/ or test/ beside train/, or ROOT/CLASS/image with no split."""
 
 import os
-from collections.abc import Sequence
+import re
+import unicodedata
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -10,55 +12,113 @@ from slimcut.data.dataset import Dataset
 from slimcut.data.images import Images
 from slimcut.errors import SlimcutError
 
-_SPLITS = {"train": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
-_EXTENSIONS = (".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif")
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("val", "valid", "validation"), "val"),
+    **dict.fromkeys(("test", "testing"), "test"),
+}
+_EXTENSIONS = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"),
+    *(".heic", ".heif"),  # Pillow cannot read these, and they should be named rather than passed over
+)
+_CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
+
+_Classes = dict[str, list[str]]  # each one's files
 
 
 def read_folders(root: Path, classes: Sequence[str] | None = None) -> Dataset:
     """Labels follow `classes` if given, or else the sorted folder names of train/."""
-    if not root.is_dir():
-        raise SlimcutError(f"The data folder {root} does not exist. Give a folder, or cifar10 or cifar100.")
-    splits: dict[str, dict[str, list[str]]] = {}
-    for folder in _subfolders(root):
-        if split := _SPLITS.get(folder.name.lower()):
-            if split in splits:
-                raise SlimcutError(f"{root} has two {split} folders. Rename or remove {folder.name}.")
-            splits[split] = {each.name: files for each in _subfolders(folder) if (files := _image_files(each))}
-            if not splits[split]:
-                raise SlimcutError(f"{folder} holds no class folders with images, such as {folder / 'cat' / '1.jpg'}.")
-    if not splits:
-        raise SlimcutError(f"{root} must hold train/ and val/ or test/, each with one folder of images for each class.")
-    known = "the model" if classes else "train/"
-    label_of = {name: label for label, name in enumerate(classes or splits.get("train") or next(iter(splits.values())))}
+    splits = _find_splits(root)
+    names = tuple(classes or splits.get("train") or next(iter(splits.values())))
+    if len(names) < 2:
+        raise SlimcutError(f"{root} has only the class {names[0]!r}. A classifier needs a folder for each of several.")
+    label_of = {_composed(name): label for label, name in enumerate(names)}
     images = {}
     for split, found in splits.items():
-        for name in sorted(found.keys() - label_of.keys()):
+        for name in (name for name in found if _composed(name) not in label_of):
+            known = "the model" if classes else "train/" if "train" in splits else "the other split"
             raise SlimcutError(f"The class {name!r} is in the {split} split of {root}, but {known} does not have it.")
-        labels = torch.tensor([label_of[name] for name, files in found.items() for _ in files])
+        labels = torch.tensor([label_of[_composed(name)] for name, files in found.items() for _ in files])
         images[split] = Images([file for files in found.values() for file in files], labels)
-    return Dataset(tuple(label_of), images.get("train"), images.get("val"), images.get("test"))
+    if images.keys() == {"train"}:
+        return Dataset.unsplit(names, images["train"])
+    return Dataset(names, images.get("train"), images.get("val"), images.get("test"))
+
+
+def _composed(name: str) -> str:
+    """macOS may store an accented letter as two characters."""
+    return unicodedata.normalize("NFC", name)
+
+
+def _find_splits(root: Path) -> dict[str, _Classes]:
+    """Images with no split count as train/."""
+    folders = [each for each in _subfolders(root) if _holds_images(each)]
+    if len(folders) == 1 and folders[0].name.lower() not in _SPLITS and len(_subfolders(folders[0])) > 1:
+        return _find_splits(folders[0])  # as an archive unpacks
+    named = [each for each in folders if each.name.lower() in _SPLITS]
+    # "train" and "valid" are also names of classes, but a class has no classes inside it.
+    if not named or (len(named) < len(folders) and not any(map(_classes_in, named))):
+        for each in folders:
+            if re.search(r"(?i)(?<![a-z])(train|test|val)", each.name) and not _own_images(each):
+                raise SlimcutError(f"{each} could be a split or a class. Call splits train, val and test.")
+        if not folders:
+            raise SlimcutError(f"{root} holds no class folders with images, such as {root / 'train/cat/1.jpg'}.")
+        return {_SPLITS.get(root.absolute().name.lower(), "train"): _classes_in(root)}
+    splits: dict[str, _Classes] = {}
+    for folder in named:
+        split = _SPLITS[folder.name.lower()]
+        if split in splits:
+            raise SlimcutError(f"{root} has two {split} folders. Rename or remove {folder.name}.")
+        splits[split] = _classes_in(folder)
+        if not splits[split]:
+            raise SlimcutError(f"{folder} holds no class folders with images, such as {folder / 'cat' / '1.jpg'}.")
+    if splits.keys() == {"train"} and len(folders) > 1:
+        other = next(each for each in folders if each not in named)
+        raise SlimcutError(f"{other} lies beside {named[0].name}/ but is no split. Call it val or test, or move it.")
+    return splits
 
 
 def _visible(name: str) -> bool:
-    return not name.startswith(".") and name != "__MACOSX"
+    return not name.startswith(".") and name not in _CLUTTER
+
+
+def _is_image(name: str) -> bool:
+    return _visible(name) and name.lower().endswith(_EXTENSIONS)
 
 
 def _subfolders(folder: Path) -> list[Path]:
-    return sorted(
-        (each for each in folder.iterdir() if each.is_dir() and _visible(each.name)), key=lambda each: each.name
-    )
+    with os.scandir(folder) as entries:
+        names = [each.name for each in entries if each.is_dir() and _visible(each.name)]
+    return [folder / name for name in sorted(names)]
 
 
-def _image_files(folder: Path) -> list[str]:
-    files, seen = [], set()
-    for parent, children, names in os.walk(folder, followlinks=True):
+def _own_images(folder: Path) -> bool:
+    with os.scandir(folder) as entries:
+        return any(_is_image(each.name) for each in entries)
+
+
+def _holds_images(folder: Path) -> bool:
+    """A run folder that was written into the data holds plots, not a class."""
+    is_run = (folder / "result.json").is_file() and (folder / "report.html").is_file()
+    return not is_run and next(image_files(folder), None) is not None
+
+
+def _classes_in(folder: Path) -> _Classes:
+    return {each.name: list(image_files(each)) for each in _subfolders(folder) if _holds_images(each)}
+
+
+def image_files(folder: Path) -> Iterator[str]:
+    """At any depth and through links, but never back up into a folder that holds this one."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    seen = {each.resolve() for each in folder.absolute().parents}
+    for parent, children, names in os.walk(folder, onerror=refuse, followlinks=True):
         real = Path(parent).resolve()
-        if real in seen:  # a link that leads back
+        if real in seen:
             children.clear()
             continue
         seen.add(real)
         children[:] = sorted(filter(_visible, children))
-        files += [
-            f"{parent}{os.sep}{name}" for name in sorted(names) if _visible(name) and name.lower().endswith(_EXTENSIONS)
-        ]
-    return files
+        yield from (f"{parent}{os.sep}{name}" for name in sorted(filter(_is_image, names)))

@@ -1,10 +1,13 @@
 """Labelled images, and how one becomes the model's square of pixels."""
 
-from collections.abc import Sequence
+import hashlib
+import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +17,23 @@ from PIL import Image, ImageOps
 from slimcut.card import Card
 from slimcut.errors import SlimcutError, first_line
 
+MOST_PIXELS = 178_000_000  # just under where Pillow itself refuses a file
+_NAMED = 10
+
 Picture = str | NDArray[np.uint8]
 """A file's path, or pixels as rows by columns, with or without a colour axis."""
 
-_DECODERS = ThreadPoolExecutor(thread_name_prefix="slimcut-decode")  # Pillow releases the GIL
+_Result = TypeVar("_Result")
+_DECODERS = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "slimcut-decode")  # Pillow releases the GIL
+
+
+class UnreadableImagesError(SlimcutError):
+    def __init__(self, problems: Sequence[str]) -> None:
+        """Each problem is a path and its cause."""
+        self.problems = problems
+        count = f"{len(problems):,} image{'s' * (len(problems) > 1)}"
+        more = [f"and {len(problems) - _NAMED:,} more"] * (len(problems) > _NAMED)
+        super().__init__("\n  ".join([f"Cannot read {count}. Mend or remove:", *problems[:_NAMED], *more]))
 
 
 @dataclass(frozen=True)
@@ -32,21 +48,45 @@ class Images:
         return Images([self.pictures[index] for index in indices.tolist()], self.labels[indices])
 
 
+def fingerprint(picture: Picture) -> int:
+    """64 bits that are the same for identical files. One that cannot be read goes by its path, and is named later."""
+    try:
+        content = Path(picture).read_bytes() if isinstance(picture, str) else picture.tobytes()
+    except OSError:
+        content = os.fsencode(str(picture))
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
 def _open(picture: Picture) -> Image.Image:
-    return Image.open(Path(picture)) if isinstance(picture, str) else Image.fromarray(picture)
+    image = Image.open(Path(picture)) if isinstance(picture, str) else Image.fromarray(picture)
+    if image.width * image.height > MOST_PIXELS:
+        image.close()
+        raise ValueError(f"{image.width:,} by {image.height:,} pixels is over the limit of {MOST_PIXELS:,}")
+    return image
 
 
-def _unreadable(picture: Picture, error: Exception) -> SlimcutError:
-    return SlimcutError(f"Cannot read the image {picture} ({first_line(error)}). Mend or remove it.")
-
-
-def shorter_side(picture: Picture) -> int:
-    """Reads the header only."""
+def shorter_side(picture: Picture) -> int | None:
+    """From the header, if that can be read."""
     try:
         with _open(picture) as image:
             return min(image.size)
-    except Exception as error:
-        raise _unreadable(picture, error) from error
+    except Exception:
+        return None
+
+
+def _upright(picture: Picture, channels: int) -> Image.Image:
+    try:
+        with _open(picture) as opened:
+            image = ImageOps.exif_transpose(opened)
+        if image.mode.startswith(("I", "F")):  # `convert` would clip these to white
+            values = np.asarray(image)
+            if image.mode == "F" or values.min() < 0 or values.max() > 65535:
+                raise ValueError("its pixels have no fixed range; save it with 8 or 16 bits")
+            image = Image.fromarray((values >> 8).astype(np.uint8))
+        image.info.pop("transparency", None)  # like an alpha channel, it is ignored
+        return image.convert("L" if channels == 1 else "RGB")
+    except Exception as error:  # each of Pillow's decoders has its own
+        raise UnreadableImagesError([f"{picture} ({first_line(error)})"]) from error
 
 
 def decode(
@@ -56,24 +96,36 @@ def decode(
 
     An image that already has that size has been prepared, and is not cropped again.
     """
-    try:
-        with _open(picture) as opened:
-            image = ImageOps.exif_transpose(opened)
-            if image.mode.startswith("I;16"):  # `convert` would clip these to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            image = image.convert("L" if channels == 1 else "RGB")
-    except Exception as error:
-        raise _unreadable(picture, error) from error
+    image = _upright(picture, channels)
     if image.size != (size, size):
         image = ImageOps.fit(image, (size, size), Image.Resampling[interpolation.upper()], bleed=(1 - crop) / 2)
     return np.asarray(image).reshape(size, size, channels)
 
 
+def _for_each(read: Callable[[Picture], _Result], pictures: Sequence[Picture], card: Card) -> list[_Result]:
+    """All are tried before any failure is raised. Small images decode faster than threads can share them out."""
+
+    def attempt(picture: Picture) -> _Result | str:
+        try:
+            return read(picture)
+        except UnreadableImagesError as error:
+            return error.problems[0]
+
+    results = list((_DECODERS.map if (card.image_size or 0) > 64 else map)(attempt, pictures))
+    if problems := [each for each in results if isinstance(each, str)]:
+        raise UnreadableImagesError(problems)
+    return [each for each in results if not isinstance(each, str)]
+
+
 def decode_all(pictures: Sequence[Picture], card: Card) -> torch.Tensor:
-    """uint8, NHWC. Small images decode faster than threads can share them out."""
+    """uint8, NHWC."""
     assert card.image_size and card.mean
     one = partial(
         decode, size=card.image_size, channels=len(card.mean), crop=card.crop, interpolation=card.interpolation
     )
-    each = _DECODERS.map if card.image_size > 64 else map
-    return torch.from_numpy(np.stack(list(each(one, pictures))))
+    return torch.from_numpy(np.stack(_for_each(one, pictures, card)))
+
+
+def require_readable(pictures: Sequence[Picture], card: Card) -> None:
+    """Decodes each to its end, since a truncated file has a sound header."""
+    _for_each(lambda picture: _upright(picture, 3).size, pictures, card)

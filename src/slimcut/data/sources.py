@@ -1,4 +1,4 @@
-"""Open what `--data` names: a folder, CIFAR through torchvision, or the bundled Fashion-MNIST sample."""
+"""Open what `--data` names: class folders, a CIFAR folder, a CIFAR download, or the Fashion-MNIST sample."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from slimcut.data.cifar import read_cifar
 from slimcut.data.dataset import Dataset
 from slimcut.data.folders import read_folders
 from slimcut.data.images import Images
@@ -18,9 +19,14 @@ DEMO_DATA = "fashion-mnist-sample"
 def open_data(name: str, classes: Sequence[str] | None = None) -> Dataset:
     """A folder of that name wins over a built-in set. With `classes`, labels are positions in it."""
     folder = Path(name).expanduser()
-    if folder.is_dir() or name.lower() not in ("cifar10", "cifar100", DEMO_DATA):
-        return read_folders(folder, classes)
-    dataset = _fashion_sample() if name.lower() == DEMO_DATA else _cifar(name.upper())
+    if folder.is_dir():
+        dataset = read_cifar(folder) or read_folders(folder, classes)
+    elif name.lower() in ("cifar10", "cifar100", DEMO_DATA):
+        dataset = _fashion_sample() if name.lower() == DEMO_DATA else _cifar(name.upper())
+    elif folder.exists():
+        raise SlimcutError(f"{folder} is a file, and --data takes a folder. If it is an archive, unpack it.")
+    else:
+        raise SlimcutError(f"The data folder {folder} does not exist. Give a folder, or cifar10 or cifar100.")
     if classes and tuple(classes) != dataset.classes:
         raise SlimcutError(f"The model's classes ({', '.join(classes[:3])}, ...) are not those of {name}.")
     return dataset
