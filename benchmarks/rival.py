@@ -56,7 +56,7 @@ class Contest:
             for some, their_labels in zip(images.split(8), labels.split(8), strict=True):
                 F.cross_entropy(self.model(some), their_labels).backward()
 
-    def cut(self, criterion: str, ratio: float, everywhere: bool) -> nn.Module:
+    def cut(self, criterion: str, ratio: float, everywhere: bool, round_to: int | None) -> nn.Module:
         model = copy.deepcopy(self.model)
         for new, old in zip(model.parameters(), self.model.parameters(), strict=True):
             new.grad = old.grad.clone()
@@ -67,6 +67,7 @@ class Contest:
             global_pruning=everywhere,
             pruning_ratio=ratio,
             max_pruning_ratio=0.95,
+            round_to=round_to,
             ignored_layers=[model.get_submodule(name) for name in self.ignored],
         ).step()
         return model
@@ -75,11 +76,13 @@ class Contest:
         size = count_params if metric == "params" else lambda each: macs_on(each, self.example)
         return size(model) / size(self.model)
 
-    def cut_to(self, criterion: str, everywhere: bool, metric: str, left: float) -> nn.Module:
+    def cut_to(
+        self, criterion: str, everywhere: bool, metric: str, left: float, round_to: int | None = None
+    ) -> nn.Module:
         """The deepest cut that is still at or above the budget, which favours it."""
         low, high, best = 0.0, 0.9, self.model
         for _ in range(8):
-            model = self.cut(criterion, (low + high) / 2, everywhere)
+            model = self.cut(criterion, (low + high) / 2, everywhere, round_to)
             if self.share(model, metric) >= left:
                 low, best = (low + high) / 2, model
             else:

@@ -125,7 +125,7 @@ def test_the_classic_recipe_with_shortened_epochs(cli, folders, tmp_path, monkey
 
 
 def test_rounds_repeat_until_the_budget_and_are_all_kept(cli, folders, tmp_path):
-    arguments = ("--rounds", "30%,20%", "--max-params", "12%", *QUICK, "--out", tmp_path, "--json")
+    arguments = ("--rounds", "30%,20%", "--max-params", "12%", "--round-to", 1, *QUICK, "--out", tmp_path, "--json")
     result = cli("run", SMALL, "--data", folders, *arguments).json
     cuts = [stage for stage in result["stages"] if "widths" in stage]
     assert len(cuts) >= 3

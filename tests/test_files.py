@@ -18,6 +18,7 @@ from torch import nn
 
 import slimcut
 from slimcut.card import Card, card_of
+from slimcut.deploy import checkpoint
 from slimcut.deploy.checkpoint import serialise
 from tests.oracles import assert_same_outputs, enliven
 from tests.patterns import PATTERNS, Net
@@ -61,20 +62,26 @@ def test_plans_compose_over_rounds(name, tmp_path):
     assert_same_outputs(slimcut.load(tmp_path / "m.safetensors", PATTERNS[name].build()), model, example)
 
 
-@pytest.mark.parametrize(("version", "resizing"), [(1, (1.0, "bilinear")), (2, (0.875, "bicubic"))])
+@pytest.mark.parametrize(
+    ("version", "resizing"), [(1, (1.0, "bilinear")), (2, (0.875, "bicubic")), (3, (0.875, "bicubic"))]
+)
 def test_every_released_version_still_opens(version, resizing):
     model = slimcut.load(FIXTURES / f"format-{version}.safetensors")
     assert (card_of(model).crop, card_of(model).interpolation) == resizing
     assert card_of(model).classes == ("cat", "dog", "eel")
     assert [model.features[index].out_channels for index in (0, 4)] == [4, 6]
     expected = json.loads((FIXTURES / "format-1.json").read_text())
-    torch.testing.assert_close(model(torch.linspace(-1, 1, 192).view(1, 3, 8, 8))[0], torch.tensor(expected))
+    torch.testing.assert_close(
+        model(torch.linspace(-1, 1, 192).view(1, 3, 8, 8))[0],
+        torch.tensor(expected),
+        **({"atol": 2e-3, "rtol": 0} if version == 3 else {}),
+    )  # that one is fp16
 
 
 def test_the_file_carries_its_card_and_is_byte_stable(saved):
     with safe_open(saved, "pt") as file:
         header = json.loads(file.metadata()["slimcut"])
-    assert (header["format_version"], header["classes"][0], header["image_size"]) == (2, "猫", 32)
+    assert (header["format_version"], header["classes"][0], header["image_size"]) == (3, "猫", 32)
     slimcut.save(slimcut.load(saved), again := saved.with_name("again.safetensors"))
     assert again.read_bytes() == saved.read_bytes()
 
@@ -117,8 +124,8 @@ def test_a_damaged_file_gives_an_error_never_a_model(saved):
 
 
 def test_a_newer_version_says_to_upgrade(saved):
-    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 3})})
-    with pytest.raises(slimcut.SlimcutError, match=r"version 3.*Upgrade"):
+    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 4})})
+    with pytest.raises(slimcut.SlimcutError, match=r"version 4.*Upgrade"):
         slimcut.load(newer)
 
 
@@ -132,20 +139,63 @@ def test_a_file_cannot_name_code_or_a_huge_network(architecture, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_weights_load_from_a_nested_prefixed_checkpoint_with_its_own_head(tmp_path):
-    model = enliven(slimcut.create_model("cifar-resnet20"), EXAMPLE)
-    model.linear = nn.Linear(64, 100)
-    state = {f"module.{name}": each for name, each in model.state_dict().items() if "num_batches" not in name}
-    torch.save({"best_prec1": 91.0, "state_dict": state}, tmp_path / "w.th")
-    assert_same_outputs(slimcut.create_model("cifar-resnet20", weights=tmp_path / "w.th"), model, EXAMPLE)
-    with pytest.raises(slimcut.SlimcutError, match=r"layer1\.3\.conv1\.weight is not in the file"):
-        slimcut.create_model("cifar-resnet32", weights=tmp_path / "w.th")
+def resealed(path, edit):
+    """Edit the header and the tensors, and give the file a checksum that matches again."""
+    with safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["slimcut"])
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    del header["sha256"]
+    edit(header, tensors)
+    header["sha256"] = checkpoint._digest(header, tensors)
+    save_file(tensors, edited := path.with_name("edited.safetensors"), {"slimcut": json.dumps(header)})
+    return edited
 
 
-def test_a_pickled_model_is_refused_with_the_way_to_convert_it(tmp_path):
-    torch.save(slimcut.create_model("vgg:8"), tmp_path / "whole.pt")
-    with pytest.raises(slimcut.SlimcutError, match=r"model\.state_dict\(\)"):
-        slimcut.create_model("vgg:8", weights=tmp_path / "whole.pt")
+def places_in(nest):
+    for key in nest if isinstance(nest, dict) else range(len(nest)) if isinstance(nest, list) else ():
+        yield nest, key
+        yield from places_in(nest[key])
+
+
+def test_a_header_edited_and_resealed_gives_an_error_or_the_same_network(saved):
+    rng, original, refused = random.Random(0), slimcut.load(saved), 0
+    values = [None, -1, 0, 2, 10**12, 1e308, 0.5, True, "", "ff", "x", [], [[]], [10**9], {}, {"classifier": 10**10}]
+
+    def edit(header, _):
+        nest, key = rng.choice([place for place in places_in(header) if place[1] != "format_version"])
+        nest[key] = rng.choice(values)
+
+    for _ in range(400):
+        try:
+            assert_same_outputs(slimcut.load(resealed(saved, edit)), original, EXAMPLE)
+        except slimcut.SlimcutError:
+            refused += 1
+    assert refused > 200
+
+
+def test_a_changed_type_of_the_same_width_is_noticed(saved):
+    slimcut.save(slimcut.load(saved), saved, precision="fp16")
+    saved.write_bytes(saved.read_bytes().replace(b'"F32"', b'"I32"', 1))
+    with pytest.raises(slimcut.SlimcutError, match="checksum"):
+        slimcut.load(saved)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"architecture": "vgg:7000,7000"}, "far larger than its weights"),
+        ({"classes": ["x" * 100] * 90_000}, "over the limit of 8,000,000"),
+        ({"plan": {"masks": [[8_000_000, "ff" * 1_000_000]]}}, "over 4,000,000 positions"),
+        ({"heads": {"empty": 10**10}}, "does not have 10000000000 outputs"),
+    ],
+)
+def test_a_file_past_the_limits_is_refused_before_it_takes_memory(saved, change, message):
+    def edit(header, tensors):
+        header.update(change)
+        tensors["empty.weight"] = torch.empty(10**10, 0)
+
+    with pytest.raises(slimcut.SlimcutError, match=message):
+        slimcut.load(resealed(saved, edit))
 
 
 def test_onnx_is_one_file_for_any_batch_with_metadata_and_no_paths(saved, tmp_path):

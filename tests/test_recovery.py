@@ -318,3 +318,14 @@ def test_endless_data_is_streamed_and_never_held_whole():
 def test_bad_options_and_data_are_named(options, message):
     with pytest.raises(slimcut.SlimcutError, match=message):
         slimcut.prune(chain(width=16), EXAMPLE, ratio=0.5, **options)
+
+
+def test_dead_channels_do_not_make_the_live_ones_beside_them_look_free():
+    model = nn.Sequential(block(3, 32), block(32, 64), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, 10))
+    model = enliven(model, pictures(64))
+    with torch.no_grad():
+        model[1][1].weight[:40] *= 1e-5  # as sparse training leaves them
+    pruner = Pruner(model, EXAMPLE, pictures(512))
+    scores = pruner.scores(Request(ratio=0.5))
+    first, last = (sorted(scores[pruner.graph.producers[name]])[-5] for name in ("0.0", "1.0"))
+    assert first / 100 < last < 100 * first

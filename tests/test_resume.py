@@ -123,7 +123,7 @@ def test_every_stage_resumes_and_none_is_done_twice(cli, folders, tmp_path, monk
         (Stepper, "step", 14),  # in sparse training, after four steps for timing
         (slimcut.pruning.prune.Pruner, "prune", 0),
         (Stepper, "step", 3),  # in the first fine-tuning
-        (slimcut.workflow.run, "with_latencies", 0),
+        (slimcut.workflow.finishing, "with_latencies", 0),
     ]
     for stop in stops:
         with monkeypatch.context() as patch:

@@ -27,7 +27,7 @@ def widths(result):
 def test_threshold_removes_exactly_the_small_gammas_of_either_sign(vgg):
     first, second = (norm.weight.data for norm in batch_norms(vgg)[:2])
     first[[1, 5]], first[7], second[3] = 0.009, -2, -0.001
-    result = slimcut.prune(vgg, EXAMPLE, threshold=0.01)
+    result = slimcut.prune(vgg, EXAMPLE, threshold=0.01, round_to=1)
     assert widths(result) == [18, 39, 40, 100]
     assert torch.equal(batch_norms(result.model)[0].weight, first[first.abs() > 0.01])
 
@@ -65,20 +65,20 @@ def test_threshold_sees_a_live_path_written_through_a_view():
 
 def test_no_layer_is_emptied_and_a_collapse_is_pointed_out(vgg):
     nn.init.zeros_(batch_norms(vgg)[1].weight)
-    result = slimcut.prune(vgg, EXAMPLE, threshold=0.01)
+    result = slimcut.prune(vgg, EXAMPLE, threshold=0.01, round_to=1)
     assert widths(result) == [20, 1, 40, 100]
     assert [warning.split(":")[0] for warning in result.warnings] == ["features.4 loses over 90% of its channels"]
 
 
 def test_global_ratio_removes_the_smallest_gammas(vgg):
     everything = torch.cat([norm.weight for norm in batch_norms(vgg)])
-    kept = torch.cat([norm.weight for norm in batch_norms(slimcut.prune(vgg, EXAMPLE, ratio=0.7).model)])
+    kept = torch.cat([norm.weight for norm in batch_norms(slimcut.prune(vgg, EXAMPLE, ratio=0.7, round_to=1).model)])
     assert torch.equal(kept.sort().values, everything.sort().values[140:])
 
 
 @pytest.mark.parametrize("scope", ["global", "layer"])
 def test_tied_gammas_give_the_amount_asked_for_evenly(scope):
-    result = slimcut.prune(slimcut.create_model("vgg:20,M,40,40,M,100"), EXAMPLE, ratio="30%", scope=scope)
+    result = slimcut.prune(slimcut.create_model("vgg:20,M,40,40,M,100"), EXAMPLE, ratio="30%", scope=scope, round_to=1)
     assert widths(result) == [14, 28, 28, 70]
 
 
@@ -222,7 +222,7 @@ def test_a_threshold_keeps_a_constant_that_has_no_bias_to_go_to():
     model = enliven(Net(body, 8, shift=nn.BatchNorm2d(16), kernel=nn.Parameter(torch.randn(8, 16, 1, 1))), EXAMPLE)
     silence_every_fourth(model.stem)
     silence_every_fourth(model.tail)
-    result = slimcut.prune(model, EXAMPLE, threshold=1e-6)
+    result = slimcut.prune(model, EXAMPLE, threshold=1e-6, round_to=1)
     assert (result.widths["stem.0"], result.widths["tail.0"]) == ((16, 16), (12, 9))
     assert_same_outputs(result.model, model, EXAMPLE)
 

@@ -1,9 +1,13 @@
 """Typed amounts and recipes."""
 
+import random
+
 import pytest
 
 from slimcut import SlimcutError
-from slimcut.units import format_size, parse_count, parse_duration, parse_share, parse_size
+from slimcut.pruning.budget import ARGUMENTS, Budget
+from slimcut.pruning.costs import Cost
+from slimcut.units import format_size, parse_count, parse_duration, parse_latency, parse_points, parse_share, parse_size
 from slimcut.workflow.recipe import load_recipe
 
 
@@ -25,6 +29,41 @@ def test_amounts():
 def test_an_unclear_size_shows_the_right_spelling(text):
     with pytest.raises(SlimcutError, match="3MB"):
         parse_size(text, "size", 100)
+
+
+def test_latencies_and_spelt_out_or_full_width_units():
+    assert [parse_latency(each, "latency", 8) for each in ("2ms", "500 µs", "0.1s", "25%")] == [2, 0.5, 100, 2]
+    assert [parse_duration(each, "time") for each in ("2 hours", "1 hr 5 min", "45 Seconds")] == [7200, 3900, 45]
+    assert parse_size("\uff13\uff2d\uff22", "size", 0) == parse_size("50\uff05", "size", 6_000_000) == 3_000_000
+
+
+@pytest.mark.parametrize(
+    ("parse", "spelling"),
+    [(lambda: parse_share(30, "ratio"), "30%"), (lambda: parse_latency(2, "latency", 1), "2ms")],
+)
+def test_an_ambiguous_number_shows_the_right_spelling(parse, spelling):
+    with pytest.raises(SlimcutError, match=spelling):
+        parse()
+
+
+def test_any_text_gives_a_budget_that_can_be_typed_back_or_a_clear_error():
+    rng, whole, read = random.Random(0), Cost(10**6, 10**8, 4 * 10**6, 5.0), 0
+    pieces = [*"0135..,e-+_ %²", "00", "9" * 30, "MB", "mib", "k", "M", "B", "ms", "h", "nan", "inf", "\0", "\u0663"]
+    for _ in range(20_000):
+        text = "".join(rng.choices(pieces, k=rng.randint(1, 5)))
+        try:
+            if rng.random() < 0.2:
+                assert 0 <= rng.choice([parse_share, parse_points, parse_duration])(text, "it") < float("inf")
+                continue
+            budget = Budget.parse(whole, {rng.choice(ARGUMENTS): text})
+        except SlimcutError as error:
+            assert "such as" in str(error) or "Give points" in str(error)
+            continue
+        read += 1
+        assert not text.startswith("-") and budget.describe()
+        if 1 <= min(budget.limits.values()) < 1e15:
+            assert Budget.parse(whole, budget.as_arguments()).limits == pytest.approx(budget.limits)
+    assert read > 300
 
 
 def test_a_time_needs_its_unit():
@@ -74,8 +113,9 @@ def test_adamw_gets_a_rate_of_its_own_unless_one_is_given():
     assert rates == pytest.approx([3e-3, 1e-4])
 
 
-def test_a_file_saved_on_windows_changes_only_its_keys(tmp_path):
-    (tmp_path / "r.toml").write_bytes(b'\xef\xbb\xbf[train]\r\nl1 = 1e-3\r\n[prune.ratio]\r\n"a.b" = 0.5\r\n')
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_changes_only_its_keys(tmp_path, encoding):
+    (tmp_path / "r.toml").write_bytes('[train]\r\nl1 = 1e-3\r\n[prune.ratio]\r\n"a.b" = 0.5\r\n'.encode(encoding))
     recipe = load_recipe(str(tmp_path / "r.toml"), {})
     assert (recipe.train.l1, recipe.prune.ratio) == (1e-3, {"a.b": 0.5})
     assert recipe.finetune == load_recipe(None, {}).finetune

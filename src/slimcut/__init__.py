@@ -8,9 +8,9 @@ from slimcut.errors import ExportError, NothingCutError, SlimcutError, Unreachab
 if TYPE_CHECKING:
     from slimcut.graph.rules import register_rule
     from slimcut.pruning.analysis import analyze
-    from slimcut.workflow.api import create_model, export_onnx, measure, prune
+    from slimcut.workflow.api import create_model, export_onnx, measure, prune, save
     from slimcut.workflow.slimmer import Slimmer
-    from slimcut.workflow.store import load, save
+    from slimcut.workflow.store import load
 
 __all__ = [
     "ExportError",
@@ -33,8 +33,8 @@ _HOMES = {
     "Slimmer": "workflow.slimmer",
     "register_rule": "graph.rules",
     "analyze": "pruning.analysis",
-    **dict.fromkeys(("create_model", "export_onnx", "measure", "prune"), "workflow.api"),
-    **dict.fromkeys(("load", "save"), "workflow.store"),
+    **dict.fromkeys(("create_model", "export_onnx", "measure", "prune", "save"), "workflow.api"),
+    "load": "workflow.store",
 }
 
 

@@ -18,6 +18,7 @@ from slimcut.errors import NotMetError, SlimcutError
 from slimcut.progress import console, log
 
 if TYPE_CHECKING:
+    from slimcut.deploy.target import Target
     from slimcut.workflow.inputs import ModelOptions
 
 NOT_MET, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -76,8 +77,15 @@ def _model_options(given: dict[str, Any]) -> "ModelOptions":
     return ModelOptions(given["model"], mean=mean, std=std, **plain)
 
 
-def _run_job(command: str, given: dict[str, Any]) -> None:
-    started = monotonic()
+def _target(given: dict[str, Any]) -> "Target":
+    from slimcut.deploy.target import Target
+
+    return Target(**o.deploy_flags(given))
+
+
+def _run_job(command: str, given: dict[str, Any], **fixed: Any) -> None:
+    started, arguments = monotonic(), o.command_line(command, given)
+    given = {**given, **fixed}
 
     def work() -> dict[str, Any]:
         from slimcut.workflow.commands import carry_out
@@ -85,9 +93,8 @@ def _run_job(command: str, given: dict[str, Any]) -> None:
 
         flags = o.recipe_flags(command, given)
         settings = {key: given[key] for key in ("data", "out", "recipe", "seed", "overwrite")}
-        order = Order(
-            command, _model_options(given), flags=flags, teacher=given.get("teacher"), started=started, **settings
-        )
+        settings |= {"teacher": given.get("teacher"), "arguments": arguments, "started": started}
+        order = Order(command, _model_options(given), flags=flags, **settings)
         return carry_out(order)
 
     show = display.show_sweep if command == "sweep" else display.show_comparison
@@ -97,7 +104,7 @@ def _run_job(command: str, given: dict[str, Any]) -> None:
 @app.command()
 def demo(out: o.Out = Path("slimcut-demo"), overwrite: o.Overwrite = False, as_json: o.Json = False) -> None:
     """Slim a small network on a bundled Fashion-MNIST sample. Needs no download."""
-    _run_job("demo", {**locals(), "model": _DEMO_MODEL, "data": "fashion-mnist-sample", "recipe": "demo", "seed": 0})
+    _run_job("demo", locals(), model=_DEMO_MODEL, data="fashion-mnist-sample", recipe="demo", seed=0)
 
 
 # fmt: off
@@ -105,13 +112,16 @@ def demo(out: o.Out = Path("slimcut-demo"), overwrite: o.Overwrite = False, as_j
 def run(
     model: o.Model, data: o.Data, out: o.Out,
     max_size: o.MaxSize = None, max_params: o.MaxParams = None, max_macs: o.MaxMacs = None,
-    max_drop: o.MaxDrop = None, ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
+    max_latency: o.MaxLatency = None, max_drop: o.MaxDrop = None,
+    ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
     protect: o.Protect = None, round_to: o.RoundTo = None, rounds: o.Rounds = None, min_accuracy: o.MinAccuracy = None,
     criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
     time: o.Time = None, epochs: o.Epochs = None, finetune_epochs: o.FinetuneEpochs = None,
     lr: o.Lr = None, finetune_lr: o.FinetuneLr = None, batch_size: o.BatchSize = None,
     optimizer: o.Optimizer = None, shrink: o.Shrink = None,
     l1: o.L1 = None, freeze: o.Freeze = None, distill: o.Distill = None,
+    precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
+    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
@@ -127,6 +137,8 @@ def sweep(
     scope: o.Scope = None, protect: o.Protect = None, round_to: o.RoundTo = None,
     criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
     time: o.SweepTime = None, epochs: o.Epochs = None, batch_size: o.BatchSize = None,
+    precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
+    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
@@ -152,9 +164,12 @@ def train(
 def prune(
     model: o.Model, data: o.Data, out: o.OutOrFile,
     max_size: o.MaxSize = None, max_params: o.MaxParams = None, max_macs: o.MaxMacs = None,
-    max_drop: o.MaxDrop = None, ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
+    max_latency: o.MaxLatency = None, max_drop: o.MaxDrop = None,
+    ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
     protect: o.Protect = None, round_to: o.RoundTo = None,
     criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
+    precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
+    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
@@ -168,6 +183,7 @@ def finetune(
     model: o.Model, data: o.Data, out: o.OutOrFile,
     time: o.Time = None, epochs: o.Epochs = None, lr: o.Lr = None, batch_size: o.BatchSize = None,
     freeze: o.Freeze = None, distill: o.Distill = None, teacher: o.Teacher = None, optimizer: o.Optimizer = None,
+    precision: o.Precision = None, keep_float: o.KeepFloat = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
@@ -179,7 +195,9 @@ def finetune(
 @app.command()
 def export(
     model: o.Model, out: o.OutOrFile,
-    data: Annotated[str | None, typer.Option(metavar="DIR", help="Check and score the file on these images.")] = None,
+    data: Annotated[str | None, typer.Option(metavar="DIR", help="Calibrate, check and score on these images.")] = None,
+    precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
+    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
     overwrite: o.Overwrite = False, as_json: o.Json = False,
@@ -188,13 +206,17 @@ def export(
     given = locals()
     from slimcut.workflow import single
 
-    _execute(lambda: single.export(_model_options(given), data, out, overwrite), display.show_figures, as_json)
+    def work() -> dict[str, Any]:
+        return single.export(_model_options(given), data, out, overwrite, _target(given))
+
+    _execute(work, display.show_figures, as_json)
 
 
 @app.command("eval")
 def evaluate(
     model: Annotated[str, typer.Argument(metavar="FILE", help="A .safetensors or .onnx file, or any MODEL.")],
     data: o.Data,
+    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
     image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, as_json: o.Json = False,
 ) -> None:
@@ -202,7 +224,33 @@ def evaluate(
     given = locals()
     from slimcut.workflow import single
 
-    _execute(lambda: single.evaluate(_model_options(given), data), display.show_figures, as_json)
+    _execute(lambda: single.evaluate(_model_options(given), data, _target(given)), display.show_figures, as_json)
+
+
+@app.command()
+def predict(
+    model: Annotated[str, typer.Argument(metavar="FILE", help="A .safetensors or .onnx file, or any MODEL.")],
+    images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")],
+    top: Annotated[int, typer.Option(min=1, help="How many classes to show for each image.")] = 1,
+    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, as_json: o.Json = False,
+) -> None:
+    """Classify images, prepared as the model's file says."""
+    given = locals()
+    from slimcut.workflow.predict import predict
+
+    _execute(lambda: predict(_model_options(given), images, top), display.show_predictions, as_json)
+
+
+@app.command()
+def report(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a finished command.")],
+    as_json: o.Json = False,
+) -> None:
+    """Rebuild report.html and the plots from a run's files."""
+    from slimcut.workflow import commands
+
+    _execute(lambda: commands.report(folder), display.show_figures, as_json)
 
 
 @app.command()
@@ -221,4 +269,5 @@ def inspect(
 
 def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages: far fewer page faults
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for names that a console cannot show
     app(prog_name="slimcut")

@@ -32,6 +32,27 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
+def _conditions(result: Mapping[str, Any], figures: Mapping[str, Any]) -> list[str]:
+    """How the figures were measured, and what the precision did."""
+    lines = []
+    if "split" in result:
+        lines.append(f"Accuracy is on the {result['images']:,} {result['split']} images.")
+        timed = "Latency is the median in {runtime}, for a batch of {batch} on {threads} thread(s)"
+        if "latency" in result:
+            spread = "; the middle half of the calls took {:.3g} to {:.3g} ms.".format(*figures["latency_quartiles_ms"])
+            lines.append(timed.format(**result["latency"]) + ("." if "levels" in result else spread))
+        else:
+            lines.append("Latency is the median for one image in PyTorch.")
+    if "fp32_accuracy" in figures:
+        lines.append(f"In fp32, the same model scores {figures['fp32_accuracy']:.2%}.")
+    if kept := figures.get("kept_in_float"):
+        lines.append(f"The ONNX file is {figures['precision']}. These stay fp32: {', '.join(kept)}.")
+    if figures.get("precision") == "int8" and "safetensors_bytes" in figures:
+        size = format_size(figures["safetensors_bytes"])
+        lines.append(f"The size is the ONNX file's. The safetensors file stays fp32 and trainable, at {size}.")
+    return lines
+
+
 def show_comparison(result: Mapping[str, Any]) -> None:
     before, after = result["before"], result["after"]
     stages = _table("Stage", "Parameters", "Accuracy")
@@ -45,12 +66,14 @@ def show_comparison(result: Mapping[str, Any]) -> None:
         else:
             cells = show(old), f"{old / new:.1f}x less" if 0 < new < 0.98 * old else ""
         table.add_row(name, cells[0], show(new), cells[1])
-    runtime = "ONNX Runtime" if "onnx_bytes" in after else "PyTorch"
+    for key, name in (("torch_latency_ms", "  in PyTorch"), ("onnx_latency_ms", "  in ONNX Runtime")):
+        if key in after:
+            table.add_row(name, *(f"{side[key]:.3g} ms" for side in (before, after)))
     _print(
         *([stages] if len(result["stages"]) > 1 else []),
         table,
-        f"Accuracy is on the {result['images']:,} {result['split']} images; latency is for one image in {runtime}.",
-        f"Wrote {' and '.join(result['files'])} in {format_duration(result['seconds'])}.",
+        *_conditions(result, after),
+        f"Wrote {', '.join(result['files'])} in {format_duration(result['seconds'])}.",
         *(
             [f"Not met: {result['failure']}"]
             if result["failure"]
@@ -78,7 +101,7 @@ def show_sweep(result: Mapping[str, Any]) -> None:
     unit = "parameters" if result["levels_of"] == "params" else "channels"
     _print(
         table,
-        f"Accuracy is on the {result['images']:,} {result['split']} images; latency is for one image in ONNX Runtime.",
+        *_conditions(result, result["levels"][-1]),
         f"Acceptance test, by share of {unit} removed: {verdict}",
         *(f"  {check['check']}: {verdicts[check['passed']]}" for check in result["checks"]),
         f"Wrote {', '.join(result['files'])} in {format_duration(result['seconds'])}.",
@@ -87,10 +110,14 @@ def show_sweep(result: Mapping[str, Any]) -> None:
 
 def show_figures(result: Mapping[str, Any]) -> None:
     _print(*(f"{name:<11}{show(result[key])}" for key, (name, show) in _ROWS.items() if key in result))
-    if "split" in result:
-        _print(f"Measured on {result['images']:,} {result['split']} images in {result['runtime']}.")
+    _print(*_conditions(result, result))
     if "file" in result:
-        _print(f"Wrote {result['file']}.")
+        _print(f"Wrote {' and '.join(result.get('files', [result['file']]))}.")
+
+
+def show_predictions(result: Mapping[str, Any]) -> None:
+    for each in result["predictions"]:
+        _print(f"{each['image']}: " + ", ".join(f"{one['class']} ({one['probability']:.1%})" for one in each["top"]))
 
 
 def show_inspection(result: Mapping[str, Any]) -> None:

@@ -13,6 +13,7 @@ def _panel(name: str) -> Any:
 
 
 _model, _amount, _method, _training = map(_panel, ("Model", "How much to cut", "How to cut", "Training"))
+_deploy = _panel("Deployment")
 
 Model = Annotated[
     str,
@@ -22,7 +23,7 @@ Model = Annotated[
         "or a file that slimcut saved.",
     ),
 ]
-Data = Annotated[str, Option(metavar="DIR", help="Class folders under train/ and val/ or test/; or cifar10, cifar100.")]
+Data = Annotated[str, Option(metavar="DIR", help="Class folders, split or not; a CIFAR folder; cifar10 or cifar100.")]
 Out = Annotated[Path, Option(help="The folder to write to.")]
 OutOrFile = Annotated[Path, Option(help="The folder to write to, or the model file itself.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace the files of an earlier run in --out.")]
@@ -42,6 +43,7 @@ Std = Annotated[str | None, _model(help="Like --mean.")]
 MaxSize = Annotated[str | None, _amount(help="What may remain of each file: 3MB, 3MiB or 50%.")]
 MaxParams = Annotated[str | None, _amount(help="Parameters that may remain: 750k or 50%.")]
 MaxMacs = Annotated[str | None, _amount(help="Multiply-accumulates that may remain: 40M or 47%.")]
+MaxLatency = Annotated[str | None, _amount(help="Time that a call may take in ONNX Runtime here: 2ms or 50%.")]
 MaxDrop = Annotated[str | None, _amount(help="Find the smallest model within this many accuracy points: 1.0.")]
 RemoveParams = Annotated[list[str] | None, _amount(help="Levels as shares of the parameters: 30%,50%,70% by default.")]
 RemoveChannels = Annotated[list[str] | None, _amount(help="Levels as shares of the channels.")]
@@ -49,13 +51,19 @@ Ratio = Annotated[list[str] | None, _amount(help="Share of channels to remove: 0
 Scope = Annotated[str | None, _amount(help="global ranks all channels together; layer cuts each layer alike.")]
 Threshold = Annotated[float | None, _amount(help="Remove channels whose |gamma| is under this.")]
 Protect = Annotated[list[str] | None, _amount(help="Layers that keep all their channels: names or globs.")]
-RoundTo = Annotated[int | None, _amount(help="Keep widths to multiples of this.")]
+RoundTo = Annotated[int | None, _amount(help="Keep widths to multiples of this: 8 where that fits. 1 is off.")]
 Rounds = Annotated[str | None, _amount(help="Cut and fine-tune repeatedly: 30%,20%. The last ratio repeats.")]
 MinAccuracy = Annotated[str | None, _amount(help="Stop the rounds before validation accuracy falls under this: 85%.")]
 
 Criterion = Annotated[str | None, _method(help="Choose channels by reconstruction (default), taylor, gamma or norm.")]
 Recovery = Annotated[str | None, _method(help="After the cut: refit (default), bn or none.")]
 Calibration = Annotated[int | None, _method(help="Training images to choose and recover on: up to 2,048 by default.")]
+
+Precision = Annotated[str | None, _deploy(help="fp32 (default), fp16 or int8. Size and latency budgets count it.")]
+Symmetric = Annotated[bool | None, _deploy("--symmetric", help="int8 in the symmetric QDQ form, for TensorRT.")]
+KeepFloat = Annotated[list[str] | None, _deploy(help="More layers that stay fp32: names or globs.")]
+LatencyBatch = Annotated[int | None, _deploy(help="Images in a timed call: 1 by default.")]
+LatencyThreads = Annotated[int | None, _deploy(help="Threads of a timed call: as many as PyTorch uses by default.")]
 
 SweepTime = Annotated[str | None, _training(help="Fine-tune the levels, within this time for the whole command.")]
 Time = Annotated[str | None, _training(help="For the whole command: 90s, 60m, 1h30m. 0 means no training.")]
@@ -106,7 +114,7 @@ def recipe_flags(command: str, given: dict[str, Any]) -> dict[str, Any]:
     own = {"epochs": get("epochs"), "lr": get("lr"), **both}
     later = {"epochs": get("finetune_epochs"), "lr": get("finetune_lr"), **both}
     plain: tuple[str, ...] = ("max_size", "max_params", "max_macs", "scope", "threshold", "round_to", "min_accuracy")
-    plain += ("max_drop", "criterion", "recovery", "calibration")
+    plain += ("max_latency", "max_drop", "criterion", "recovery", "calibration")
     return {
         "time": get("time"),
         "shrink": get("shrink"),
@@ -119,4 +127,23 @@ def recipe_flags(command: str, given: dict[str, Any]) -> dict[str, Any]:
         },
         "finetune": {**(own if command == "finetune" else later), "freeze": get("freeze"), "distill": get("distill")},
         "sweep": {key: items(get(key)) for key in ("remove_params", "remove_channels")},
+        "deploy": deploy_flags(given),
     }
+
+
+def deploy_flags(given: dict[str, Any]) -> dict[str, Any]:
+    flags = {key: given.get(key) for key in ("precision", "symmetric", "latency_batch", "latency_threads")}
+    flags["keep_float"] = items(given.get("keep_float"))
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def command_line(command: str, given: dict[str, Any]) -> tuple[str, ...]:
+    """Arguments that give the same run again."""
+    words = [command, given["model"]] if "model" in given else [command]
+    for key, value in given.items():
+        if key == "shrink" and value is False:
+            words.append("--no-shrink")
+        elif key not in ("model", "overwrite", "as_json") and value is not None and value is not False:
+            flag = "--" + key.replace("_", "-")
+            words += [flag] if value is True else [flag, ",".join(value) if isinstance(value, list) else str(value)]
+    return tuple(words)

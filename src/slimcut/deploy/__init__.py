@@ -1,1 +1,1 @@
-"""The saved-model format, ONNX export and measurement."""
+"""The saved-model format, ONNX export at each precision, and measurement."""

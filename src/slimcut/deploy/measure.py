@@ -3,14 +3,15 @@
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from slimcut.errors import SlimcutError
-from slimcut.graph.example import tensors_in
-
-_ROUNDS, _SECONDS_A_ROUND = 5, 0.04
+from slimcut.graph.example import call, tensors_in
+from slimcut.graph.state import copy_with
 
 
 def accuracy(predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
@@ -35,14 +36,43 @@ def right_answers(
     return torch.tensor(right)
 
 
-def latencies_ms(calls: Sequence[Callable[[], object]]) -> list[float]:
-    """The median time of each call after a warm-up. They take turns, so that a busy spell slows them alike."""
+@dataclass(frozen=True)
+class Timing:
+    """In milliseconds."""
+
+    median: float
+    quartiles: tuple[float, float]
+
+    def figures(self) -> dict[str, Any]:
+        return {"latency_ms": self.median, "latency_quartiles_ms": list(self.quartiles)}
+
+
+def timings(calls: Sequence[Callable[[], object]], rounds: int = 7, seconds: float = 0.02) -> list[Timing]:
+    """The calls take turns, so that a busy spell slows them alike. A turn is a warm-up and `seconds` of timed calls."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(_ROUNDS):
-        for call, samples in zip(calls, times, strict=True):
-            call()
-            end = time.perf_counter() + _SECONDS_A_ROUND
-            while (start := time.perf_counter()) < end:
-                call()
-                samples.append(time.perf_counter() - start)
-    return [1000 * statistics.median(samples) for samples in times]
+    for _ in range(rounds):
+        for run, samples in zip(calls, times, strict=True):
+            run()
+            end = (now := time.perf_counter()) + seconds
+            while (start := now) < end:
+                run()
+                samples.append(1000 * ((now := time.perf_counter()) - start))
+    quartiles = (statistics.quantiles(samples, method="inclusive") for samples in times)
+    return [Timing(median, (low, high)) for low, median, high in quartiles]
+
+
+def torch_timing(model: nn.Module, example: Any, threads: int | None = None) -> Timing:
+    """Of one call in eval mode, on the example's device."""
+    model, usual = copy_with(model, {}, share=True).eval(), torch.get_num_threads()
+
+    def run() -> None:
+        call(model, example)
+        if not next(tensors_in(example)).is_cpu:
+            torch.accelerator.synchronize()
+
+    torch.set_num_threads(threads or usual)
+    try:
+        with torch.no_grad():
+            return timings([run], rounds=3, seconds=0.04)[0]
+    finally:
+        torch.set_num_threads(usual)

@@ -16,7 +16,9 @@ from slimcut.pruning.request import Request
 from slimcut.pruning.selectors import by_ratios, by_threshold, named_shares
 from slimcut.pruning.steps import order_steps
 
-_MULTIPLES = (8, 4, 2, 1)  # a budget takes the first that lands close enough; 8 floats fill an AVX2 register
+# A cut takes the first that lands close enough. ONNX Runtime works on blocks of 8 channels under AVX2, and leaves its
+# fast layout for widths that are no multiple of 4.
+_MULTIPLES = (8, 4, 2, 1)
 _REPRICINGS = 4
 _CAREFUL = 2.0  # times the worth of the step that would overshoot
 
@@ -49,7 +51,7 @@ def for_budget(
         steps = order_steps(graph, worth, multiple, adaptive=not request.round_to, even=request.scope == "layer")
         return land(steps, lambda trial: room.load(predict(trial)), reach)
 
-    multiples = (request.round_to,) if request.round_to else _MULTIPLES
+    multiples = (request.round_to,) if request.round_to else _MULTIPLES[: 1 if request.max_latency else None]
     tries = [(multiple, _CAREFUL if steering else math.inf) for multiple in multiples]
     if steering:
         tries = [(multiples[0], 1)] if steering.rough else [*tries, (multiples[-1], math.inf)]
@@ -68,22 +70,30 @@ def _prices(scores: Scores, room: Budget, predict: CostModel, fill: Callable[[Sc
     keep, prices = np.ones(len(scores), bool), np.full(len(scores), 1e-30)
     for turn in range(1, _REPRICINGS + 1):
         keep = fill(scores / prices) if turn > 1 else keep
-        cost = predict(keep).as_dict()
-        metric = max(room.limits, key=lambda key: cost[key] / max(room.limits[key], 1))
+        cost = predict(keep)
+        loads = room.loads(cost)
+        metric = max(loads, key=lambda key: loads[key])
         for key, weight in ((metric, 1), ("macs", haste)):
-            prices += turn * weight * predict.prices(keep, key) / max(cost[key], 1)
+            prices += turn * weight * predict.prices(keep, key) / (cost.as_dict()[key] or 1)
     return prices
 
 
 def for_selector(graph: ChannelGraph, gates: Scores, scores: Scores, request: Request) -> Mask:
-    round_to = request.round_to or 1
-    shares = request.shares()
+    """Unless the request names a multiple, widths are aligned as far as the selector's meaning allows."""
+    shares, free = request.shares(), np.isfinite(scores) & ~graph.pinned
+    if isinstance(shares, dict):  # these spell the widths out
+        return by_ratios(graph, scores, named_shares(graph, shares), request.round_to or 1, False)
     if shares is None:
-        return by_threshold(graph, gates, request.threshold or 0, round_to)
-    if isinstance(shares, dict):
-        return by_ratios(graph, scores, named_shares(graph, shares), round_to)
-    free = np.isfinite(scores) & ~graph.pinned
-    sets = (
-        [group.ids[free[group.ids]] for group in graph.groups] if request.scope == "layer" else [np.flatnonzero(free)]
-    )
-    return by_ratios(graph, scores, [(ids, shares) for ids in sets], round_to)
+        select = partial(by_threshold, graph, gates, request.threshold or 0)
+    else:
+        groups = [group.ids[free[group.ids]] for group in graph.groups]
+        asked = [(ids, shares) for ids in (groups if request.scope == "layer" else [np.flatnonzero(free)])]
+        select = partial(by_ratios, graph, scores, asked)
+    exact = select(request.round_to or 1, False)
+    for multiple in () if request.round_to else _MULTIPLES[:-1]:
+        keep = select(multiple, True)
+        off = 0 if shares is None else sum(abs(int(keep[ids].sum() - exact[ids].sum())) for ids, _ in asked)
+        near = shares is None or off <= TOLERANCE * sum(len(ids) for ids, _ in asked)
+        if near and 2 * (~keep).sum() >= (~exact).sum():
+            return keep
+    return exact

@@ -1,11 +1,12 @@
-"""What a model costs in parameters, MACs and bytes: counted on a model, or predicted for a cut."""
+"""What a model costs in parameters, MACs, bytes and time: measured on a model, or predicted for a cut."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import nn
 
 from slimcut.graph.channels import ChannelGraph
@@ -15,8 +16,9 @@ from slimcut.graph.gates import Scores
 from slimcut.graph.layers import count_macs, layer_call, macs_of
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import stored_tensors
+from slimcut.graph.trace import Trace
 
-METRICS = ("params", "macs", "bytes")
+METRICS = ("params", "macs", "bytes", "latency_ms")
 
 
 @dataclass(frozen=True)
@@ -24,17 +26,40 @@ class Cost:
     params: int
     macs: int  # for one sample, in convolutions, matrix products and attention
     bytes: int
+    latency_ms: float = 0  # measured only under a latency budget
 
-    def as_dict(self) -> Mapping[str, int]:
+    def as_dict(self) -> Mapping[str, float]:
         return vars(self)
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """With the share s of its weights left, a layer takes `ms * s ** exponent`."""
+
+    ms: float
+    exponent: float
+
+
+@dataclass(frozen=True)
+class Gauge:
+    """How to measure what only the deployed files can tell. Each is called only under a budget that needs it."""
+
+    size: Callable[[nn.Module], int] | None = None  # None counts the tensors
+    weight_bytes: int | None = None  # that a weight takes in those files, if not its own type's
+    latency: Callable[[nn.Module], float] | None = None
+    layer_times: Callable[[Trace], Mapping[str, LayerTime]] | None = None
 
 
 def count_params(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def tensor_bytes(model: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in stored_tensors(model).values())
+def _bytes(tensor: torch.Tensor, weight_bytes: int | None) -> int:
+    return tensor.numel() * weight_bytes if weight_bytes and tensor.ndim > 1 else tensor.nbytes
+
+
+def tensor_bytes(model: nn.Module, weight_bytes: int | None = None) -> int:
+    return sum(_bytes(tensor, weight_bytes) for tensor in stored_tensors(model).values())
 
 
 def macs_on(model: nn.Module, example: Any) -> int:
@@ -44,18 +69,29 @@ def macs_on(model: nn.Module, example: Any) -> int:
 class CostModel:
     """Every cost is a sum over tensors, and a tensor's part shrinks with the share kept along each of its axes."""
 
-    def __init__(self, model: nn.Module, example: Any, graph: ChannelGraph) -> None:
+    def __init__(self, model: nn.Module, example: Any, graph: ChannelGraph, gauge: Gauge, latency_ms: float) -> None:
+        """The layers' own times, if the whole model's `latency_ms` is known, are scaled to add up to it."""
         tensors = stored_tensors(model)
+        timed = gauge.layer_times(graph.traces[0]) if gauge.layer_times and latency_ms else {}
+        times = [timed.get(name, LayerTime(0, 1)) for name in tensors]
+        scale = latency_ms / (sum(time.ms for time in times) or 1)
         macs: Counter[str | None] = Counter()
         for op in graph.traces[0].ops:
             call = layer_call(op)
             macs[call.weight if call else None] += macs_of(op)
         samples = batch_size(example)
         rows = [
-            (tensor.numel() * isinstance(tensor, nn.Parameter), macs[name] / samples, tensor.nbytes)
-            for name, tensor in tensors.items()
+            (
+                tensor.numel() * isinstance(tensor, nn.Parameter),
+                macs[name] / samples,
+                _bytes(tensor, gauge.weight_bytes),
+                time.ms * scale,
+            )
+            for (name, tensor), time in zip(tensors.items(), times, strict=True)
         ]
-        self._full = np.array([*rows, (0, macs[None] / samples, 0)])
+        self._full = np.array([*rows, (0, macs[None] / samples, 0, 0)])
+        self._exponents = np.ones_like(self._full)
+        self._exponents[:-1, -1] = [time.exponent for time in times]
         axes = {key: axis.ids for key, axis in graph.stored.items() if not graph.pinned[axis.ids].all()}
         row_of = {name: row for row, name in enumerate(tensors)}
         self._rows = np.array([row_of[name] for name, _ in axes], int)
@@ -63,17 +99,18 @@ class CostModel:
         self._ends = np.cumsum([0, *map(len, axes.values())])
 
     def _kept(self, keep: Mask) -> tuple[Ids, Scores]:
-        """The positions that stay on each axis, and the share that stays of each tensor."""
+        """The positions that stay on each axis, and what stays of each tensor's part in each metric."""
         kept = np.diff(np.concatenate([[0], np.cumsum(keep[self._ids])])[self._ends])
         shares = np.ones(len(self._full))
         np.multiply.at(shares, self._rows, kept / np.diff(self._ends))
-        return kept, shares
+        return kept, self._full * shares[:, None] ** self._exponents
 
     def __call__(self, keep: Mask) -> Cost:
-        return Cost(*(int(total + 1e-3) for total in self._kept(keep)[1] @ self._full))
+        params, macs, size, latency_ms = self._kept(keep)[1].sum(0).tolist()
+        return Cost(int(params + 1e-3), int(macs + 1e-3), int(size + 1e-3), latency_ms)
 
     def prices(self, keep: Mask, metric: str) -> Scores:
         """What one more of each channel would cost, in the network that `keep` leaves."""
-        kept, shares = self._kept(keep)
-        each = (shares * self._full[:, METRICS.index(metric)])[self._rows] / np.maximum(kept, 1)
+        kept, parts = self._kept(keep)
+        each = (parts * self._exponents)[self._rows, METRICS.index(metric)] / np.maximum(kept, 1)
         return np.bincount(self._ids, np.repeat(each, np.diff(self._ends)), len(keep)).astype(float)

@@ -1,6 +1,6 @@
 """Prune a model: choose, check, cut, recover and measure, again until the result is both right and in budget."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -16,11 +16,11 @@ from slimcut.graph.example import batch_size
 from slimcut.graph.gates import Scores, channel_gates
 from slimcut.graph.layers import count_macs
 from slimcut.graph.state import gammas, stored_tensors
+from slimcut.pruning.aim import Aim
 from slimcut.pruning.analysis import Analysis
-from slimcut.pruning.budget import TOLERANCE, Budget
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.choose import Steering, for_budget, for_selector
-from slimcut.pruning.costs import METRICS, Cost, CostModel, count_params, tensor_bytes
+from slimcut.pruning.costs import Cost, CostModel, Gauge, count_params, tensor_bytes
 from slimcut.pruning.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.pruning.fold import cut_and_fold
 from slimcut.pruning.plan import Plan
@@ -29,7 +29,6 @@ from slimcut.pruning.request import Request
 from slimcut.pruning.scores import gamma_channels
 from slimcut.pruning.selectors import protected
 
-_CORRECTIONS = 4
 _COLLAPSE = 0.9
 
 
@@ -60,8 +59,7 @@ def plain_modes() -> Iterator[None]:
 class Pruner:
     """One model, analysed and scored once, from which any number of cuts can be made.
 
-    `file_size` measures a model as it will be written. It is called only under a size budget.
-    `steering` stands in for the request's criterion.
+    `gauge` measures a model as it will be deployed. `steering` stands in for the request's criterion.
     """
 
     @plain_modes()
@@ -72,12 +70,13 @@ class Pruner:
         data: Iterable[Any] | None = None,
         samples: int | None = None,
         unused: Collection[str] = (),
-        file_size: Callable[[nn.Module], int] = tensor_bytes,
+        gauge: Gauge | None = None,
         steering: Steering | None = None,
     ) -> None:
         self._analysis = Analysis(model, example, unused)
         self.model, self._example, self._data, self._samples = model, example, data, samples
-        self._file_size, self._steering = file_size, steering
+        self._gauge, self._steering = gauge or Gauge(), steering
+        self._wholes: dict[tuple[bool, bool], Cost] = {}
         self._scores: dict[str, Scores] = {}
         tensors = stored_tensors(model)
         for name in {name for name, _ in self._analysis.graph.stored} & dict(model.named_parameters()).keys():
@@ -89,14 +88,28 @@ class Pruner:
         assert self._data is not None
         return Calibration(self._data, self._example, self._samples)
 
-    @cached_property
-    def _whole(self) -> Cost:
-        macs = count_macs(self._analysis.graph.traces[0], batch_size(self._example))
-        return Cost(count_params(self.model), macs, tensor_bytes(self.model))
+    @property
+    def graph(self) -> ChannelGraph:
+        return self._analysis.graph
 
-    @cached_property
-    def whole_file(self) -> Cost:
-        return replace(self._whole, bytes=self._file_size(self.model))
+    def _size(self, model: nn.Module, request: Request) -> int:
+        if request.max_size is not None and self._gauge.size:
+            return self._gauge.size(model)
+        return tensor_bytes(model, self._gauge.weight_bytes)
+
+    def _latency(self, model: nn.Module) -> float:
+        assert self._gauge.latency
+        return self._gauge.latency(model)
+
+    @plain_modes()
+    def whole(self, request: Request) -> Cost:
+        """The uncut model's cost. Its files are measured and timed only if the request limits that."""
+        needs = request.max_size is not None, request.max_latency is not None
+        if needs not in self._wholes:
+            macs = count_macs(self.graph.traces[0], batch_size(self._example))
+            latency = self._latency(self.model) if request.max_latency is not None else 0
+            self._wholes[needs] = Cost(count_params(self.model), macs, self._size(self.model, request), latency)
+        return self._wholes[needs]
 
     @plain_modes()
     def scores(self, request: Request) -> Scores:
@@ -136,7 +149,7 @@ class Pruner:
                     "The refit was further from the original than the plain cut on held-out samples, so it is not kept."
                 )
                 return replace(result, warnings=(*result.warnings, note))
-            after = result.after if request.max_size is None else replace(result.after, bytes=self._file_size(mended))
+            after = replace(result.after, bytes=self._size(mended, request))
             if not request.has_budget or request.budget(result.before).load(after) <= 1:
                 return replace(result, model=mended, after=after, recovery=method)
             # An ONNX file stores equal tensors once, and recovery has made some of them differ.
@@ -150,25 +163,19 @@ class Pruner:
         """
         model, example, analysis = self.model, self._example, self._analysis
         criterion = request.methods(self._data is not None)[0]
-        size_of, before = (
-            (tensor_bytes, self._whole) if request.max_size is None else (self._file_size, self.whole_file)
-        )
+        before = self.whole(request)
         budget = request.budget(before)
+        aim = Aim(budget)
         if request.has_budget and budget.load(before) <= 1:
             raise NothingCutError(
                 f"Nothing to cut: at {budget.describe(before)} the model is already within {budget.describe()}."
             )
-
-        # File headers and folded biases cost what the prediction does not know of: measure them, and plan again.
-        unforeseen = dict.fromkeys(METRICS, 0)
-        corrections = 0
         while True:
             graph = analysis.graph
-            predict = CostModel(model, example, graph)
+            predict = CostModel(model, example, graph, self._gauge, before.latency_ms)
             gates, scores = self._gates(request), self.scores(request)
             if request.has_budget:
-                room = Budget({key: limit - unforeseen[key] for key, limit in budget.limits.items()})
-                keep = for_budget(graph, scores, request, room, predict, criterion in FROM_DATA, self._steering)
+                keep = for_budget(graph, scores, request, aim.room, predict, criterion in FROM_DATA, self._steering)
             else:
                 keep = for_selector(graph, gates, scores, request)
             if not analysis.accepts(keep):
@@ -176,23 +183,21 @@ class Pruner:
                 continue
             smaller, plan = cut_and_fold(model, example, graph, keep, gates if fold else np.full_like(gates, np.inf))
             predicted = predict(keep)
-            after = Cost(count_params(smaller), predicted.macs, size_of(smaller))
+            after = replace(predicted, params=count_params(smaller), bytes=self._size(smaller, request))
+            if before.latency_ms and not (self._steering and self._steering.rough):
+                after = replace(after, latency_ms=self._latency(smaller))
             if not request.has_budget:
                 break
             expected = replace(after, bytes=after.bytes + reserve)
-            load = budget.load(expected)
-            found = {key: expected.as_dict()[key] - predicted.as_dict()[key] for key in METRICS}
-            if load > 1 and room.load(predicted) > 1:
+            if not aim.is_under(expected) and aim.room.load(predicted) > 1:
+                if budget.load(expected) <= 1:  # the deepest cut, with no margin for noise
+                    break
                 raise UnreachableBudgetError(
                     f"The budget of {budget.describe()} is out of reach. The smallest reachable is "
                     f"{budget.describe(expected)}.{_obstacles(graph)}"
                 )
-            corrections += 1
-            if load <= 1 and (load >= 1 - TOLERANCE or found == unforeseen or corrections >= _CORRECTIONS):
+            if aim.settles(predicted, expected):
                 break
-            unforeseen = (
-                found if corrections == 1 or load <= 1 else {key: max(found[key], unforeseen[key]) for key in found}
-            )
 
         if keep.all():
             raise NothingCutError(f"The cut removes no channel. {_why_nothing(graph, gates, request)}")
@@ -202,7 +207,7 @@ class Pruner:
             for name, (old, new) in widths.items()
             if old - new > _COLLAPSE * old
         ]
-        if request.has_budget and budget.load(expected) < 1 - TOLERANCE:
+        if request.has_budget and not aim.is_close(expected):
             warnings.append(f"No cut lands closer to {budget.describe()} than {budget.describe(after)}.")
         if obstacles := _obstacles(graph):
             warnings.append(f"Some channels cannot be cut.{obstacles}")

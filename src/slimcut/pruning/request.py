@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from slimcut.errors import SlimcutError
-from slimcut.pruning.budget import Amount, Budget
+from slimcut.pruning.budget import ARGUMENTS, Amount, Budget
 from slimcut.pruning.costs import Cost
 from slimcut.pruning.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.units import parse_share
@@ -24,12 +24,13 @@ class Request:
     round_to: int | None = None
     criterion: str | None = None
     recovery: str | None = None
+    max_latency: Amount | None = None
 
     def __post_init__(self) -> None:
         if self.has_budget + (self.ratio is not None) + (self.threshold is not None) != 1:
             raise SlimcutError(
-                "Say how much to cut in exactly one way: a budget (max size, max params, max MACs, or several of "
-                "them), a ratio, or a threshold."
+                "Say how much to cut in exactly one way: a budget (max size, params, MACs or latency, or several "
+                "of them), a ratio, or a threshold."
             )
         if self.scope not in ("global", "layer"):
             raise SlimcutError(f"The scope is 'global' or 'layer', not {self.scope!r}.")
@@ -45,13 +46,14 @@ class Request:
         if isinstance(self.protect, str):
             object.__setattr__(self, "protect", (self.protect,))
         self.shares()
+        self.budget(Cost(1, 1, 1, 1))  # a misspelt one is refused before any slow work
 
     @property
     def has_budget(self) -> bool:
-        return (self.max_size, self.max_params, self.max_macs) != (None, None, None)
+        return any(getattr(self, name) is not None for name in ARGUMENTS)
 
     def budget(self, whole: Cost) -> Budget:
-        return Budget.parse(whole, self.max_size, self.max_params, self.max_macs)
+        return Budget.parse(whole, vars(self))
 
     def methods(self, has_data: bool) -> tuple[str, str]:
         """The criterion and the recovery: as asked, or else the best that is possible."""

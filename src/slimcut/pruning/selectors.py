@@ -32,18 +32,20 @@ def protected(graph: ChannelGraph, patterns: Iterable[str]) -> Mask:
     return mask
 
 
-def by_threshold(graph: ChannelGraph, gates: Scores, threshold: float, round_to: int) -> Mask:
-    steps = order_steps(graph, np.where(gates < threshold, gates, np.inf), round_to)
+def by_threshold(graph: ChannelGraph, gates: Scores, threshold: float, round_to: int, adaptive: bool) -> Mask:
+    steps = order_steps(graph, np.where(gates < threshold, gates, np.inf), round_to, adaptive)
     return steps.keep_after(steps.count)
 
 
-def by_ratios(graph: ChannelGraph, scores: Scores, shares: Iterable[tuple[Ids, float]], round_to: int) -> Mask:
+def by_ratios(
+    graph: ChannelGraph, scores: Scores, shares: Iterable[tuple[Ids, float]], round_to: int, adaptive: bool
+) -> Mask:
     """Remove, of each set of channels, the share that goes with it. Channels in none of the sets stay."""
     shares = list(shares)
     allowed = np.full(len(scores), np.inf)
     for ids, share in shares:
         allowed[ids] = scores[ids] if share else np.inf
-    steps = order_steps(graph, allowed, round_to)
+    steps = order_steps(graph, allowed, round_to, adaptive)
     taken = np.zeros(steps.count + 1, bool)
     for ids, share in shares:
         _take(steps, taken, ids, round(share * len(ids)))

@@ -1,1 +1,1 @@
-"""Tables and plots, made from a result's JSON alone."""
+"""The page, plots and tables of a run, made from its JSON alone."""

@@ -18,7 +18,7 @@ from slimcut.progress import log, progress_bar
 from slimcut.pruning.costs import count_params
 from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal, Shrinker
-from slimcut.training.sparsity import NEAR_ZERO, Penalty, gamma_magnitudes, share_near_zero
+from slimcut.training.sparsity import NEAR_ZERO, Penalty, gamma_histogram, gamma_magnitudes, share_near_zero
 from slimcut.training.stepper import Stepper, TrainingData, stepping
 from slimcut.training.team import ALONE, Team
 from slimcut.units import format_count, format_duration
@@ -59,6 +59,7 @@ class Epoch:
     l1: float
     seconds: float
     advice: str | None
+    gammas: list[int]  # their histogram
 
 
 @dataclass
@@ -209,6 +210,7 @@ class _Loop:
             l1=self._penalty.strength,
             seconds=at.seconds,
             advice=self._penalty.advice(at.done),
+            gammas=gamma_histogram(self._model),
         )
         at.history.append(epoch)
         size = f"{format_count(epoch.params)} parameters"

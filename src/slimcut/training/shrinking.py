@@ -6,9 +6,9 @@ the loss resists. It acts on the weights after the optimiser's step, so no optim
 """
 
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,12 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from slimcut.errors import NothingCutError, UnreachableBudgetError
+from slimcut.errors import NothingCutError, SlimcutError, UnreachableBudgetError
+from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.state import batch_norms, copy_with, stored_tensors
 from slimcut.pruning.analysis import analyze
-from slimcut.pruning.budget import Budget
 from slimcut.pruning.choose import Steering
-from slimcut.pruning.costs import Cost, count_params, macs_on, tensor_bytes
+from slimcut.pruning.costs import Cost, Gauge, count_params, macs_on, tensor_bytes
 from slimcut.pruning.plan import AxisCut, Plan
 from slimcut.pruning.prune import Pruner, PruneResult, plain_modes
 from slimcut.pruning.request import Request
@@ -37,7 +37,7 @@ _RESERVE = 16  # bytes, for a header that says the model is trained
 @dataclass(frozen=True)
 class Goal:
     request: Request  # with a budget
-    file_size: Callable[[nn.Module], int] = tensor_bytes
+    gauge: Gauge = field(default_factory=Gauge)
     haste: float = 0  # how much a channel's share of the MACs counts, beside its share of the budget
     unused: Collection[str] = ()
 
@@ -57,25 +57,40 @@ class Shrinker:
         self._example, self._optimisers, self._goal, self._twins, self._team = example, optimisers, goal, twins, team
         with plain_modes():
             graph = analyze(self._model, example, unused=goal.unused)
-            twin = copy_with(self._model, {})
-            size = tensor_bytes(twin) if goal.request.max_size is None else goal.file_size(twin)
-            whole = Cost(count_params(twin), macs_on(twin, example), size)
-        self._headers, self._readers = size - tensor_bytes(twin), readers(graph)
-        self.budget = goal.request.budget(whole)
-        self._load = self.budget.load(whole)
-        self._phases = min(_MOST_PHASES, max(1, math.ceil(math.log(self._load, _STEP))))
-        self._harms = Harms(self._model, graph, optimisers)
+        self._readers, self._harms = readers(graph), Harms(self._model, graph, optimisers)
+        self._load, problem = 1.0, None
         try:
-            self._choose(1, exact=False)
-        except (NothingCutError, UnreachableBudgetError) as error:
+            if team.leads:
+                self._survey(graph)
+        except SlimcutError as error:
+            problem = error
+        self._load, message = team.share([self._load, problem and str(problem)])
+        if message:
             self._harms.stop()
-            if isinstance(error, UnreachableBudgetError) and np.isinf(self._harms.of_channels(graph)).any():
-                raise UnreachableBudgetError(f"{error} Channels that a frozen layer reads are kept too.") from None
-            raise
+            raise problem or SlimcutError(message)
+        self._phases = min(_MOST_PHASES, max(1, math.ceil(math.log(self._load, _STEP))))
         self._phase, self._done = 0, 0.0  # phases that have begun
         self._removed = Plan()
         self._fade(None)
         self.warnings: list[str] = []
+
+    @plain_modes()
+    def _survey(self, graph: ChannelGraph) -> None:
+        """On the leader, which alone plans: measure the whole model, and try a cut to the budget."""
+        request, gauge, twin = self._goal.request, self._goal.gauge, copy_with(self._model, {})
+        tensors = tensor_bytes(twin, gauge.weight_bytes)
+        size = gauge.size(twin) if gauge.size and request.max_size is not None else tensors
+        latency = gauge.latency(twin) if gauge.latency and request.max_latency is not None else 0
+        whole = Cost(count_params(twin), macs_on(twin, self._example), size, latency)
+        self._rough = replace(gauge, size=lambda model: tensor_bytes(model, gauge.weight_bytes) + size - tensors)
+        self._budget = request.budget(whole)
+        self._load = self._budget.load(whole)
+        try:
+            self._choose(1, exact=False)
+        except UnreachableBudgetError as error:
+            if np.isinf(self._harms.of_channels(graph)).any():
+                raise UnreachableBudgetError(f"{error} Channels that a frozen layer reads are kept too.") from None
+            raise
 
     @property
     def finished(self) -> bool:
@@ -102,13 +117,12 @@ class Shrinker:
         return self._removed is not removed
 
     def _choose(self, slack: float, exact: bool) -> PruneResult:
-        """A checked cut to `slack` times the budget. Unless `exact`, it may overshoot, and only predicts file sizes."""
-        goal, limits = self._goal, Budget({key: int(slack * each) for key, each in self.budget.limits.items()})
-        amounts: dict[str, Any] = limits.as_arguments()
-        request = replace(goal.request, **amounts)
-        size = goal.file_size if exact else lambda model: tensor_bytes(model) + self._headers
+        """A checked cut to `slack` times the budget. Unless `exact`, it may overshoot, and is not exported."""
+        goal = self._goal
+        request = replace(goal.request, **self._budget.scaled(slack).as_arguments())
+        gauge = goal.gauge if exact else self._rough
         steering = Steering(self._harms.of_channels, goal.haste, rough=not exact)
-        pruner = Pruner(self._model, self._example, unused=goal.unused, file_size=size, steering=steering)
+        pruner = Pruner(self._model, self._example, unused=goal.unused, gauge=gauge, steering=steering)
         return pruner.cut(request, fold=False, reserve=_RESERVE)
 
     def _begin(self, phase: int) -> None:
@@ -117,7 +131,7 @@ class Shrinker:
             with suppress(NothingCutError):  # an earlier phase has gone far enough
                 last = phase == self._phases
                 result = self._choose(self._load ** (1 - phase / self._phases), exact=last)
-                if last or self.budget.load(result.after) > 1:  # only the last phase can land closely
+                if last or self._budget.load(result.after) > 1:  # only the last phase can land closely
                     plan, self.warnings = result.plan.to_json(), list(result.warnings) * last
         plan = self._team.share(plan)
         self._fade(plan and Plan.from_json(plan))

@@ -7,6 +7,7 @@ from slimcut.graph.state import gammas
 from slimcut.training.schedule import Schedule
 
 NEAR_ZERO = 0.01
+GAMMA_EDGES = [10 ** (step / 6) for step in range(-24, 7)]
 TOO_WEAK, TOO_STRONG = 0.1, 0.6
 _AUTO_PULL = 2.0  # in all, "auto" moves an unopposed gamma this many times the mean gamma
 _AUTO_MOST = 0.03
@@ -15,6 +16,12 @@ _EARLY = 0.3  # the share of the total pull after which a forecast is made
 
 def gamma_magnitudes(model: nn.Module) -> torch.Tensor:
     return torch.cat([torch.zeros(0), *(gamma.detach().abs().float().cpu() for gamma in gammas(model))])
+
+
+def gamma_histogram(model: nn.Module) -> list[int]:
+    """How many |gamma| lie between each two of GAMMA_EDGES. The outer bins take all that lie beyond."""
+    bins = torch.bucketize(gamma_magnitudes(model), torch.tensor(GAMMA_EDGES[1:-1]), right=True)
+    return bins.bincount(minlength=len(GAMMA_EDGES) - 1).tolist()
 
 
 def share_near_zero(magnitudes: torch.Tensor) -> float:

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -10,51 +9,91 @@ from typing import Any
 import torch
 from torch import nn
 
+from slimcut.data.batches import Mixed
 from slimcut.deploy.files import write_atomically
-from slimcut.deploy.measure import accuracy, latencies_ms
-from slimcut.deploy.onnx_file import OnnxModel, require_same_outputs, to_onnx
+from slimcut.deploy.measure import accuracy, right_answers, torch_timing
+from slimcut.deploy.onnx_file import require_same_outputs
+from slimcut.deploy.runtime import OnnxModel
+from slimcut.deploy.target import Target
+from slimcut.pruning.budget import Budget
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.workflow.job import Job
-from slimcut.workflow.store import load, save
+from slimcut.training.sparsity import gamma_histogram
+from slimcut.units import is_relative
+from slimcut.workflow.exporting import Exporter
+from slimcut.workflow.job import Job, score
+from slimcut.workflow.store import load
+
+_MOST_LOST = {"fp16": 0.2, "int8": 0.5}  # accuracy points
 
 
 @dataclass(frozen=True)
 class Accepted:
     figures: dict[str, Any]
     runtime: OnnxModel
+    model: nn.Module  # as read back
 
 
-def accept(job: Job, model: nn.Module, saved: Path, exported: Path, name: str) -> Accepted:
+def accept(job: Job, model: nn.Module, saved: Path, exported: Path, name: str, exporter: Exporter) -> Accepted:
     """Write both files. The ONNX file is exported from the reloaded model, so its accuracy vouches for the two."""
-    save(model, saved)
+    write_atomically(saved, exporter.saved(model))
     reloaded = load(saved, job.uncut)
-    sample = next(job.reported.in_order())[0]
-    write_atomically(exported, to_onnx(reloaded, sample))
-    runtime = OnnxModel(exported)
-    require_same_outputs(model.eval(), runtime, sample)
+    write_atomically(exported, exporter.exported(reloaded, Mixed(job.training, job.order.seed)))
+    runtime, precision = OnnxModel(exported, exporter.threads), exporter.target.precision
+    if precision == "fp32":
+        require_same_outputs(model.eval(), runtime, next(job.validation.in_order())[0])
+
+    def scores() -> dict[str, Any]:
+        right = right_answers(runtime, job.reported.in_order())
+        return {
+            "accuracy": int(right.sum()) / len(right),
+            "val_accuracy": accuracy(runtime, job.validation.in_order()),
+            "right_by_class": job.by_class(right),
+            **({} if precision == "fp32" else {"fp32_accuracy": score(model, job.reported, job.device)}),
+        }
+
     sizes = {"safetensors_bytes": saved.stat().st_size, "onnx_bytes": exported.stat().st_size}
     figures = {
-        "accuracy": job.journal.remember(f"accuracy of {name}", lambda: accuracy(runtime, job.reported.in_order())),
+        **job.journal.remember(f"scores of {name}", scores),
         "params": count_params(reloaded),
-        "macs": macs_on(reloaded, sample[:1]),
-        "bytes": max(sizes.values()),
+        "macs": macs_on(reloaded, job.example),
+        "bytes": exporter.counted(*sizes.values()),
         **sizes,
+        "precision": precision,
+        "kept_in_float": dict(exporter.kept),
+        "gammas": gamma_histogram(reloaded),
     }
-    return Accepted(figures, runtime)
-
-
-def with_latencies(models: Sequence[Accepted], image: torch.Tensor) -> list[dict[str, Any]]:
-    """Each model's figures with its latency on one image, all timed side by side."""
-    times = latencies_ms([partial(each.runtime, image) for each in models])
-    return [{**each.figures, "latency_ms": time} for each, time in zip(models, times, strict=True)]
+    lost = 100 * (figures.get("fp32_accuracy", 0) - figures["accuracy"])
+    if lost > _MOST_LOST.get(precision, 0) + 1e-9:
+        job.warn(f"{precision} costs {lost:.2f} points on the {job.split} images. --keep-float keeps layers in fp32.")
+    return Accepted(figures, runtime, reloaded)
 
 
 def measure_before(job: Job, model: nn.Module) -> Accepted:
+    """Always in fp32."""
+    exporter = Exporter(model, job.example, Target(latency_threads=job.exporter.threads))
     with TemporaryDirectory() as folder:
-        before = accept(job, model, Path(folder, "model.safetensors"), Path(folder, "model.onnx"), "before")
-    if job.card.trained and job.near_chance(before.figures["accuracy"]):
-        job.warn(
-            f"The model scores {before.figures['accuracy']:.1%} before any cut, which is near chance. "
-            f"Check --mean, --std, --image-size and the order of the classes."
-        )
-    return before
+        return accept(job, model, Path(folder, "model.safetensors"), Path(folder, "model.onnx"), "before", exporter)
+
+
+def with_latencies(job: Job, models: Sequence[Accepted], budget: Budget) -> tuple[list[dict[str, Any]], Budget]:
+    """Each model's figures with its latency, all timed side by side. The first is the uncut one.
+
+    A latency budget that is a share comes back as that share of the uncut model's time in this same measurement.
+    """
+    exporter = job.exporter
+    inputs = exporter.timed_inputs(job.model)
+    lowered = [exporter.uncut] if exporter.uncut and exporter.target.precision != "fp32" else []
+    times = exporter.timings([*(each.runtime for each in models), *lowered], inputs)
+    if is_relative(job.recipe.prune.max_latency):
+        drift = times[-1 if lowered else 0].median / exporter.uncut_ms
+        budget = Budget({**budget.limits, "latency_ms": drift * budget.limits["latency_ms"]})
+    job.figures["latency"] = {"runtime": "ONNX Runtime", "batch": len(inputs[0]), "threads": exporter.threads}
+
+    def in_torch(model: nn.Module) -> float:
+        return torch_timing(model, torch.cat(list(inputs)), exporter.threads).median
+
+    figures = [
+        {**each.figures, **time.figures(), "torch_latency_ms": in_torch(each.model)}
+        for each, time in zip(models, times, strict=False)
+    ]
+    return figures, budget

@@ -1,27 +1,27 @@
 """The Python verbs that need more than one layer of the package."""
 
+import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 
 from slimcut.card import card_of, with_card
 from slimcut.deploy.files import write_atomically
-from slimcut.deploy.measure import latencies_ms
-from slimcut.deploy.onnx_file import to_onnx
-from slimcut.graph.example import call, tensors_in
+from slimcut.deploy.measure import torch_timing
+from slimcut.deploy.target import Target
+from slimcut.errors import SlimcutError
 from slimcut.graph.state import copy_with
 from slimcut.pruning.budget import Amount
 from slimcut.pruning.costs import count_params, macs_on
 from slimcut.pruning.prune import Pruner, PruneResult
 from slimcut.pruning.request import Request
+from slimcut.workflow.exporting import Exporter
 from slimcut.workflow.inputs import ModelOptions, open_model
-from slimcut.workflow.store import deployed_size, to_bytes, updated
+from slimcut.workflow.store import to_bytes, updated
 
 
 def prune(
@@ -31,6 +31,8 @@ def prune(
     max_size: Amount | None = None,
     max_params: Amount | None = None,
     max_macs: Amount | None = None,
+    max_latency: str | None = None,
+    precision: str = "fp32",
     ratio: float | str | Mapping[str, float | str] | None = None,
     threshold: float | None = None,
     scope: str = "global",
@@ -43,8 +45,14 @@ def prune(
     unused: Collection[str] = (),
 ) -> PruneResult:
     """Return a smaller, checked copy of `model`, for a budget, a ratio or a threshold. See docs/python.md."""
-    request = Request(max_size, max_params, max_macs, ratio, threshold, scope, protect, round_to, criterion, recovery)
-    return Pruner(model, example, data, calibration, unused, partial(deployed_size, example=example)).prune(request)
+    request = Request(
+        max_size, max_params, max_macs, ratio, threshold, scope, protect, round_to, criterion, recovery, max_latency
+    )
+    exporter = Exporter(model, example, Target(precision), onnx_optional=True)
+    pruner = Pruner(model, example, data, calibration, unused, exporter.gauge)
+    if max_latency is not None:
+        exporter.anchor(model)
+    return pruner.prune(request)
 
 
 @dataclass(frozen=True)
@@ -56,26 +64,54 @@ class Measurement:
 
 
 def measure(model: nn.Module, example: Any) -> Measurement:
-    size = len(to_bytes(model))
-    model = copy_with(model, {}, share=True).eval()
-    macs = macs_on(model, example)
-
-    def run() -> None:
-        with torch.no_grad():
-            call(model, example)
-        if not next(tensors_in(example)).is_cpu:
-            torch.accelerator.synchronize()
-
-    return Measurement(count_params(model), macs, size, latencies_ms([run])[0])
+    size = len(to_bytes(_described(model, {})))
+    macs = macs_on(copy_with(model, {}, share=True).eval(), example)
+    return Measurement(count_params(model), macs, size, torch_timing(model, example).median)
 
 
-def export_onnx(model: nn.Module, example: Any, path: str | PathLike[str], **preprocessing: Any) -> None:
-    """Write one ONNX file with a free batch size, after checking its outputs in ONNX Runtime.
+def _described(model: nn.Module, preprocessing: dict[str, Any]) -> nn.Module:
+    """The keywords go over what the model carries."""
+    if not isinstance(model, nn.Module):
+        raise SlimcutError(f"Expected a torch.nn.Module, such as result.model, not {type(model).__name__}.")
+    return with_card(copy.copy(model), updated(card_of(model), preprocessing))
 
-    The keywords are those of `save`. They go into its metadata, over what the model carries.
+
+def save(
+    model: nn.Module,
+    path: str | PathLike[str],
+    *,
+    precision: str = "fp32",
+    keep_float: Sequence[str] = (),
+    **preprocessing: Any,
+) -> None:
+    """Write the model, cut or not, as one safetensors file. The other keywords describe its classes and input."""
+    model, target = _described(model, preprocessing), Target(precision, keep_float=keep_float)
+    if target.precision == "int8":
+        raise SlimcutError("A safetensors file stays trainable, so it is fp32 or fp16. Use export_onnx for int8.")
+    write_atomically(Path(path), Exporter(model, None, target).saved(model))
+
+
+def export_onnx(
+    model: nn.Module,
+    example: Any,
+    path: str | PathLike[str],
+    *,
+    precision: str = "fp32",
+    data: Iterable[Any] | None = None,
+    keep_float: Sequence[str] = (),
+    symmetric: bool = False,
+    **preprocessing: Any,
+) -> dict[str, str]:
+    """Write one ONNX file with a free batch size, after comparing it with the model on `data`, or else the example.
+
+    Returns the layers that stay float32, with the reasons. The other keywords are those of `save`.
     """
-    described = with_card(copy_with(model, {}, share=True), updated(card_of(model), preprocessing))
-    write_atomically(Path(path), to_onnx(described, example))
+    model, target = _described(model, preprocessing), Target(precision, symmetric, keep_float)
+    if target.precision == "int8" and data is None:
+        raise SlimcutError("int8 is calibrated on real inputs. Pass `data`: some batches of training samples.")
+    exporter = Exporter(model, example, target)
+    write_atomically(Path(path), exporter.exported(model, data))
+    return exporter.kept
 
 
 def create_model(name: str, *, pretrained: bool = False, weights: str | PathLike[str] | None = None) -> nn.Module:

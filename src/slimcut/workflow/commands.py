@@ -1,10 +1,15 @@
 """Carry out a command that has a run folder, alone or as one of torchrun's processes."""
 
+from pathlib import Path
 from typing import Any
 
+from slimcut.report.files import REPORT_FILES, read_run, write_report
 from slimcut.training.team import joined
 from slimcut.workflow import run, stages, sweep
+from slimcut.workflow.folder import RunFolder, require_replaceable
 from slimcut.workflow.job import Job, Order
+from slimcut.workflow.journal import Journal
+from slimcut.workflow.opening import look_at_folder
 from slimcut.workflow.workers import assist
 
 _VERBS = {
@@ -17,6 +22,16 @@ _VERBS = {
 }
 
 
+def report(folder: Path) -> dict[str, Any]:
+    """Make the page, plots and tables again, from the folder's JSON alone."""
+    run_folder = RunFolder(folder, ())
+    read_run(run_folder.root)
+    with Journal(run_folder.journal, 0).borrowed():
+        require_replaceable((run_folder.root / name for name in REPORT_FILES), overwrite=True)
+        write_report(run_folder.root, run_folder.write)
+    return {"file": str(run_folder.root / "report.html")}
+
+
 def carry_out(order: Order) -> dict[str, Any]:
     """The result, which is empty on any rank but 0."""
     with joined() as team:
@@ -27,7 +42,7 @@ def carry_out(order: Order) -> dict[str, Any]:
             return {}
         result = None
         try:
-            job.look_at_folder()
+            look_at_folder(job)
             job.read_images()
             result = _VERBS[order.command](job)
         finally:

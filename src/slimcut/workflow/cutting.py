@@ -11,14 +11,13 @@ from slimcut.pruning.prune import Pruner
 from slimcut.pruning.request import Request
 from slimcut.units import format_count, format_duration
 from slimcut.workflow.job import Job, Stage, score
-from slimcut.workflow.store import file_size
 
 _AFTER = {"refit": "after the refit", "bn": "with BatchNorm recalibrated"}
 
 
 def pruner_for(job: Job, model: nn.Module, calibrated: bool = True) -> Pruner:
     data = Mixed(job.training, job.order.seed) if calibrated else None
-    return Pruner(model, job.example, data, job.calibration, file_size=partial(file_size, example=job.example))
+    return Pruner(model, job.example, data, job.calibration, gauge=job.exporter.gauge)
 
 
 def cut(job: Job, pruner: Pruner, request: Request, name: str) -> Stage:

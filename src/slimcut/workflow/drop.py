@@ -32,7 +32,7 @@ class _Trial:
 class _Search:
     def __init__(self, job: Job, model: nn.Module, budget: Budget) -> None:
         self._job, self._teacher, self._has_budget = job, model, bool(budget.limits)
-        self._limits = budget.limits or {"params": count_params(model)}
+        self._budget = budget if budget.limits else Budget({"params": count_params(model)})
         self._pruner = pruner_for(job, model)
         self._before = hits(model, job.validation.in_order(), job.device)
         self.allowed = job.recipe.prune.points or 0
@@ -63,8 +63,7 @@ class _Search:
 
     def _try(self, share: float, clock: Clock | None, left: int) -> _Trial:
         job, name = self._job, f"trial {len(self.log) + 1}"
-        limits = Budget({key: max(1, int(share * limit)) for key, limit in self._limits.items()})
-        stage = cut(job, self._pruner, job.recipe.prune.request(**limits.as_arguments()), name)
+        stage = cut(job, self._pruner, job.recipe.prune.request(**self._budget.scaled(share).as_arguments()), name)
         tuned = None
         if clock:
             seconds = clock.allot(1 / (left + 1), left, exports=1)

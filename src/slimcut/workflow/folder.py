@@ -1,4 +1,4 @@
-"""Where a command writes, and the guard that keeps it from overwriting earlier work."""
+"""Where a command writes, and the guards that keep it from overwriting earlier work or anyone else's."""
 
 import glob
 import json
@@ -9,24 +9,38 @@ from typing import Any
 
 from slimcut.deploy.files import write_atomically
 from slimcut.errors import SlimcutError
+from slimcut.report.files import REPORT_FILES
+from slimcut.workflow.ownership import is_own
 
 _OWN_FILES = (
-    *("config.json", "result.json", "model.safetensors", "model.unpruned.safetensors", "model.onnx"),
-    *("stages/sparse.safetensors", "stages/round*-cut.safetensors", "stages/round*-tuned.safetensors"),
     *(
-        "stages/slimmed.safetensors",
-        "stages/round*-plan.json",
-        "sweep.csv",
-        "plots/sweep.png",
-        "levels/remove-*.safetensors",
-        "levels/remove-*.onnx",
+        "config.json",
+        "result.json",
+        "split.json",
+        "model.safetensors",
+        "model.unpruned.safetensors",
+        "model.onnx",
+        *REPORT_FILES,
     ),
+    *("stages/sparse.safetensors", "stages/slimmed.safetensors"),
+    *("stages/round*-cut.safetensors", "stages/round*-tuned.safetensors", "stages/round*-plan.json"),
+    *("levels/remove-*.safetensors", "levels/remove-*.onnx"),
 )
 
 
 def unpruned_beside(model: Path) -> Path:
     """Where a cut that has not been fine-tuned keeps the model that it came from, for `finetune` to distil from."""
     return model.with_suffix(".unpruned.safetensors")
+
+
+def require_replaceable(paths: Iterable[Path], overwrite: bool, why: str = "") -> None:
+    existing = [path for path in paths if path.exists() or path.is_symlink()]
+    for path in (path for path in existing if not is_own(path)):
+        raise SlimcutError(f"{path} was not written by slimcut, so it is never replaced. Move it, or change --out.")
+    if existing and not overwrite:
+        raise SlimcutError(
+            f"{existing[0]} exists already{why}. Choose another --out, or pass --overwrite to replace it."
+        )
 
 
 class RunFolder:
@@ -46,20 +60,22 @@ class RunFolder:
         nearest = next(folder for folder in (self.root, *self.root.absolute().parents) if folder.exists())
         if not nearest.is_dir():
             raise SlimcutError(f"--out must be a folder, but {nearest} is a file.")
-        planned = list(self.models.values())
-        if self._keeps_records:
-            planned += [path for pattern in _OWN_FILES for path in self.root.glob(pattern)]
-        elif ".safetensors" in suffixes:
-            planned.append(unpruned_beside(out))
-        self._stale = [path for path in dict.fromkeys(planned) if path.exists()]
         read = {Path(each).expanduser().resolve() for each in inputs if each}
-        for path in self._stale:
+        for path in self._stale():
             if path.resolve() in read:
                 raise SlimcutError(f"Writing to {out} would replace {path}, which is an input. Choose another --out.")
 
-    def require_free(self, why: str = "") -> None:
-        for path in self._stale:
-            raise SlimcutError(f"{path} exists already{why}. Choose another --out, or pass --overwrite to replace it.")
+    def _stale(self) -> list[Path]:
+        """The files that are in the way now."""
+        planned = list(self.models.values())
+        if self._keeps_records:
+            planned += [path for pattern in _OWN_FILES for path in self.root.glob(pattern)]
+        elif ".safetensors" in self.models:
+            planned.append(unpruned_beside(self.models[".safetensors"]))
+        return [path for path in dict.fromkeys(planned) if path.exists() or path.is_symlink()]
+
+    def require_replaceable(self, overwrite: bool, why: str = "") -> None:
+        require_replaceable(self._stale(), overwrite, why)
 
     def earlier_settings(self) -> dict[str, Any]:
         """Those of the run that is here, as far as they can be read."""
@@ -69,7 +85,7 @@ class RunFolder:
 
     def clear(self) -> None:
         """Call once the input is known to be good: until then, an earlier run's files stay."""
-        for path in self._stale:
+        for path in self._stale():
             if self._keeps_records or path not in self.models.values():
                 path.unlink(missing_ok=True)
 

@@ -8,6 +8,7 @@ from torch import nn
 
 from slimcut.card import IMAGENET_MEAN, IMAGENET_STD, Card, card_of, with_card
 from slimcut.data.dataset import Dataset
+from slimcut.deploy.runtime import OnnxModel
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
 from slimcut.graph.record import record_eval
@@ -15,7 +16,7 @@ from slimcut.models.factory import from_factory
 from slimcut.models.heads import find_heads, keep_rows, resize_heads
 from slimcut.models.imagenet import imagenet_rows
 from slimcut.models.lookup import build, is_architecture
-from slimcut.models.weights import load_weights, read_weights
+from slimcut.models.weights import load_weights, read_weights, renamed_for, require_finite
 from slimcut.progress import log
 from slimcut.workflow.store import load, updated
 
@@ -53,27 +54,46 @@ def open_model(options: ModelOptions, classes: int | None = None) -> nn.Module:
     else:
         # A factory may load weights itself, and treating those as random would throw them away.
         model = from_factory(options.name, classes)
-        with_card(model, replace(card_of(model), trained=_has_statistics(model)))
+        with_card(model, replace(card_of(model), trained=has_statistics(model) is not False))
     if options.weights:
-        weights = read_weights(options.weights.expanduser())
+        weights = renamed_for(model, read_weights(options.weights.expanduser()))
         size = options.image_size or card_of(model).image_size
         heads = [name for name in _last_layers(model, size) if f"{name}.weight" in weights]
         resize_heads(model, {name: len(weights[f"{name}.weight"]) for name in heads})
         load_weights(model, weights, options.weights)
+        require_finite(model, options.weights)
         with_card(model, replace(card_of(model), trained=True))
     return model.eval()
+
+
+def open_runnable(options: ModelOptions, threads: int | None = None) -> tuple[nn.Module | OnnxModel, Card]:
+    """An ONNX file or any MODEL, with its complete preprocessing."""
+    path = Path(options.name).expanduser()
+    if path.suffix.lower() != ".onnx":
+        model = open_model(options)
+        settle_preprocessing(model, options, None)
+        return model, card_of(model)
+    if not path.is_file():
+        raise SlimcutError(f"The model file {path} does not exist.")
+    runtime = OnnxModel(path, threads)
+    card = complete(runtime.card, options, len(runtime.card.mean or options.mean or "rgb"))
+    if not card.image_size:
+        raise SlimcutError(f"{path} does not say what size its images are. Give --image-size.")
+    return runtime, card
 
 
 def load_saved(path: Path, uncut: nn.Module | None) -> nn.Module:
     model = load(path.expanduser(), uncut)
     # It may have been built here but trained in the user's own loop.
-    return with_card(model, replace(card_of(model), trained=card_of(model).trained or _has_statistics(model)))
+    return with_card(
+        model, replace(card_of(model), trained=card_of(model).trained or has_statistics(model) is not False)
+    )
 
 
-def _has_statistics(model: nn.Module) -> bool:
-    """Whether the model has seen data. Without BatchNorm there is no telling, and yes is the safe answer."""
+def has_statistics(model: nn.Module) -> bool | None:
+    """Whether the model has seen data. Without BatchNorm there is no telling."""
     means = [buffer for name, buffer in model.named_buffers() if name.endswith("running_mean")]
-    return not means or any(mean.any() for mean in means)
+    return any(mean.any() for mean in means) if means else None
 
 
 def _last_layers(model: nn.Module, size: int | None) -> list[str]:
@@ -93,7 +113,7 @@ def settle_preprocessing(model: nn.Module, options: ModelOptions, dataset: Datas
     card = card_of(model)
     size = card.image_size or _USUAL_SIZE
     if dataset and not (card.image_size and (card.trained or card.classes)):
-        size = min(dataset.typical_size(), max(size, _USUAL_SIZE) if card.architecture is None else size)
+        size = min(dataset.typical_size() or size, max(size, _USUAL_SIZE) if card.architecture is None else size)
     with_card(model, complete(replace(card, image_size=size), options, _channels(model)))
     try:
         record_eval(model, example_for(card_of(model)))
@@ -115,9 +135,9 @@ def complete(card: Card, options: ModelOptions, channels: int) -> Card:
     return replace(card, mean=mean * (channels // len(mean)), std=std * (channels // len(std)))
 
 
-def example_for(card: Card) -> torch.Tensor:
+def example_for(card: Card, batch: int = 2) -> torch.Tensor:
     size = card.image_size or _USUAL_SIZE
-    return torch.randn(2, len(card.mean or IMAGENET_MEAN), size, size, generator=torch.Generator().manual_seed(0))
+    return torch.randn(batch, len(card.mean or IMAGENET_MEAN), size, size, generator=torch.Generator().manual_seed(0))
 
 
 def match_head(model: nn.Module, classes: tuple[str, ...]) -> bool:

@@ -1,10 +1,8 @@
 """One command's model, images, recipe and folder, and the record of its stages."""
 
-import hashlib
 import time
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass, field, replace
-from importlib.metadata import version
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +10,9 @@ import torch
 from torch import nn
 
 from slimcut.card import card_of
-from slimcut.data.batches import Batch, Batches, Mixed
+from slimcut.data.batches import Batch, Batches, read_splits
 from slimcut.data.sources import open_data
+from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import right_answers
 from slimcut.errors import SlimcutError
 from slimcut.graph.layers import layer_call
@@ -21,23 +20,20 @@ from slimcut.graph.layout import best_device, fast_copy
 from slimcut.graph.record import record_eval
 from slimcut.graph.trace import owner
 from slimcut.models.factory import from_factory
-from slimcut.models.heads import find_heads
 from slimcut.progress import log
-from slimcut.pruning.calibration import default_samples, take
+from slimcut.pruning.calibration import default_samples
 from slimcut.pruning.costs import count_params
-from slimcut.training.head import fit_head
 from slimcut.training.team import Team
-from slimcut.units import format_count, format_duration
+from slimcut.units import format_count
+from slimcut.workflow.exporting import Exporter
 from slimcut.workflow.folder import RunFolder
 from slimcut.workflow.inputs import ModelOptions, example_for, match_head, open_model, settle_preprocessing
 from slimcut.workflow.journal import Journal
 from slimcut.workflow.noise import fewest_images
 from slimcut.workflow.recipe import Settings, load_recipe
-from slimcut.workflow.sameness import differences, images_digest, weights_digest
-from slimcut.workflow.store import load, save, to_bytes
+from slimcut.workflow.store import load, to_bytes
 
 _MODEL_FILES = {"run": (".safetensors", ".onnx"), "demo": (".safetensors", ".onnx"), "sweep": ()}
-_HEAD_IMAGES = 30  # for each class, if the calibration images would be fewer
 
 
 @dataclass(frozen=True)
@@ -53,6 +49,7 @@ class Order:
     seed: int = 0
     overwrite: bool = False
     teacher: Path | None = None
+    arguments: tuple[str, ...] = ()  # of a command line that repeats it
     started: float | None = None  # time.monotonic() when the command began, so that start-up counts too
 
 
@@ -88,7 +85,7 @@ class Job:
         self.model = open_model(order.model, len(dataset.classes))
         if (classes := card_of(self.model).classes) and classes != dataset.classes:
             dataset = open_data(order.data, classes)
-        self.split = dataset.reported[0]
+        self.split, self.made_split = dataset.reported[0], dataset.made_split
         settle_preprocessing(self.model, order.model, dataset)
         self.new_head = match_head(self.model, dataset.classes)
         self.card = card = card_of(self.model)
@@ -98,11 +95,12 @@ class Job:
         self.uncut = from_factory(factory, len(dataset.classes)) if factory and not card.architecture else None
         self.recipe = load_recipe(order.recipe, order.flags, trained=card.trained)
         self.recipe = replace(self.recipe, prune=replace(self.recipe.prune, protect=self._protected()))
+        self.exporter = Exporter(self.model, self.example, self.recipe.deploy)
         points = self.recipe.prune.points if order.command in ("run", "prune") else None
         # Weights that arrive trained may know by heart the images that are held out of train/.
         self.validation_seen = card.trained and not self.new_head and not (dataset.val and dataset.test)
         if points and self.validation_seen:
-            log.info(f"The model may have been trained on train/, so half of {self.split}/ decides and half reports.")
+            log.info(f"The model may know train/, so half of the {self.split} images decide and half report.")
             dataset, self.validation_seen = dataset.with_unseen_validation(), False
         (training, validation), reported = dataset.for_training(), dataset.reported[1]
         if points and len(validation) < fewest_images(points):
@@ -112,15 +110,18 @@ class Job:
             )
         self.calibration = min(self.recipe.prune.calibration or default_samples(self.example), len(training))
         self.device = best_device()
+        self.settings: dict[str, Any] = {}  # by which a later command is known to be the same
         self.figures: dict[str, Any] = {}
         self.stages: list[dict[str, Any]] = []
         self.warnings: list[str] = []
         log.info(
             f"{order.model.name}: {format_count(count_params(self.model))} parameters, {len(dataset.classes)} classes, "
             f"{card.image_size} px, on {self.device}. Images: {len(training):,} to train on, {len(validation):,} to "
-            f"decide on, {len(reported):,} in {self.split}/ to report on."
+            f"decide on, {len(reported):,} {self.split} images to report on."
         )
-        self._splits = training, validation, reported
+        if self.made_split and card.trained and not self.new_head:
+            self.warn("The images came with no split. If the model was trained on them, its accuracy is overstated.")
+        self.splits = training, validation, reported
         smallest = min(len(training), self.recipe.train.batch_size, self.recipe.finetune.batch_size)
         if smallest < 2 * team.size:
             raise SlimcutError(
@@ -128,38 +129,10 @@ class Job:
                 f"each. Raise --batch-size, or start fewer."
             )
 
-    def look_at_folder(self) -> None:
-        """Resume an unfinished run of this same command, and refuse to replace anything else unasked."""
-        order, teacher = self.order, self.order.teacher and self.order.teacher.expanduser()
-        self._settings = {
-            "command": order.command,
-            "model": self.card.architecture or type(self.model).__name__,
-            "seed": order.seed,
-            "recipe": self.recipe.as_dict(),
-            "preprocessing": self.card.preprocessing(),
-            "images": images_digest(self._splits),
-            "weights": weights_digest(self.model) if self.card.trained else count_params(self.model),
-            "teacher": hashlib.sha256(teacher.read_bytes()).hexdigest() if teacher and teacher.is_file() else None,
-        }
-        earlier = self.journal.earlier()
-        changed = differences(earlier["settings"] if earlier else self.folder.earlier_settings(), self._settings)
-        if earlier and not changed:
-            log.info(
-                f"Resuming the unfinished run in {order.out}, which has used {format_duration(earlier['seconds'])}."
-            )
-            self.journal.resume(earlier)
-        elif earlier and not order.overwrite:
-            raise SlimcutError(
-                f"{order.out} holds an unfinished run with other settings: {changed}. Repeat its command to resume it, "
-                f"choose another --out, or pass --overwrite to discard it."
-            )
-        elif not order.overwrite:
-            self.folder.require_free(changed and f", from a run with other settings: {changed}")
-
     def read_images(self) -> None:
-        self.training, self.validation = (Batches(each, self.card) for each in self._splits[:2])
-        if self.team.leads:
-            self.reported = Batches(self._splits[2], self.card)
+        self.training, self.validation, *reported = read_splits(self.splits[: 2 + self.team.leads], self.card)
+        if reported:
+            [self.reported] = reported
 
     def _protected(self) -> tuple[str, ...]:
         calls = filter(None, map(layer_call, record_eval(self.model, self.example).ops))
@@ -170,35 +143,10 @@ class Job:
     def elapsed(self) -> float:
         return self.journal.elapsed
 
-    def begin(self) -> None:
-        """Start writing, with the settings that the run really uses. A trained model's new head is fitted."""
-        self.journal.claim()
-        if not self.journal.resumed:
-            self.folder.clear()
-        self.folder.drop_partial_files()
-        self.journal.begin(self._settings)
-        self.folder.write_json(
-            "config.json",
-            {
-                "command": self.order.command,
-                "model": asdict(self.order.model),
-                "data": self.order.data,
-                "seed": self.order.seed,
-                "device": str(self.device),
-                "processes": self.team.size,
-                "threads": torch.get_num_threads(),
-                "preprocessing": self.card.preprocessing(),
-                "calibration": self.calibration,
-                "recipe": self.recipe.as_dict(),
-                "versions": {name: version(name) for name in ("slimcut", "torch", "onnxruntime")},
-                "settings": self._settings,
-            },
-        )
-        if self.new_head and self.card.trained:
-            count = max(self.calibration, _HEAD_IMAGES * len(self.card.classes or ()))
-            log.info(f"Fitting a new head on {min(count, len(self.training)):,} training images...")
-            batches = take(Mixed(self.training, self.order.seed), count)
-            fit_head(self.model, find_heads(self.model, self.example)[0], self.example, batches, self.device)
+    def by_class(self, right: torch.Tensor | None = None) -> list[int]:
+        """How many of the reported images each class has, or how many of them are `right`."""
+        labels = self.splits[2].labels
+        return (labels if right is None else labels[right]).bincount(minlength=len(self.card.classes or ())).tolist()
 
     def near_chance(self, accuracy: float) -> bool:
         chance = 1 / len(self.card.classes or "?")
@@ -212,17 +160,12 @@ class Job:
 
     def once(self, name: str, work: Callable[[], Stage]) -> Stage:
         """The stage of this name, from the journal if an earlier attempt finished it."""
-        fresh: list[Stage] = []
-
-        def stored() -> dict[str, Any]:
-            fresh.append(work())
-            save(fresh[0].model, file := self.journal.stage_file())
-            return {**vars(fresh[0]), "model": file.name}
-
-        known = self.journal.remember(name, stored)
-        if fresh:
-            return fresh[0]
-        return Stage(**{**known, "model": load(self.journal.folder / known["model"], self.uncut)})
+        if known := self.journal.recall(name):
+            return Stage(**{**known, "model": load(self.journal.folder / known["model"], self.uncut)})
+        stage, file = work(), self.journal.stage_file()
+        write_atomically(file, to_bytes(stage.model))
+        self.journal.remember(name, lambda: {**vars(stage), "model": file.name})
+        return stage
 
     def record(self, stage: Stage, file: str | None = None, **details: Any) -> None:
         """Add a stage to the result, and save its model under stages/ if given a name for it."""

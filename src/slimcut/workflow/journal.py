@@ -6,8 +6,8 @@ from here. So it makes the same choices, and reaches the stage that was interrup
 
 import json
 import time
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -43,6 +43,15 @@ class Journal:
             self._lock.acquire()
         except Timeout:
             raise SlimcutError(f"Another slimcut command is working in {self.folder}. Wait, or stop it.") from None
+
+    @contextmanager
+    def borrowed(self) -> Iterator[None]:
+        """Keep other commands out of the folder, for work that has nothing to resume."""
+        self.claim()
+        try:
+            yield
+        finally:
+            self._leave(tidy=not (self.folder / _RECORD).exists())
 
     def earlier(self) -> dict[str, Any] | None:
         """The `settings`, `seconds` and `answers` of an unfinished command, if there is one."""
@@ -84,6 +93,10 @@ class Journal:
         known: _Answer = self._answers[question]
         return known
 
+    def recall(self, question: str) -> Any:
+        """None if it has no answer yet."""
+        return self._answers.get(question)
+
     def stage_file(self) -> Path:
         """A name that no remembered answer can hold yet."""
         return self.folder / f"stage-{len(self._answers)}.safetensors"
@@ -115,8 +128,11 @@ class Journal:
         else:
             with suppress(SlimcutError):
                 self._write()
+        self._leave(tidy=self._lock.is_locked and not (self.folder / _RECORD).exists())
+
+    def _leave(self, tidy: bool) -> None:
         self._lock.release(force=True)
-        if finished:
+        if tidy:
             (self.folder / _LOCK).unlink(missing_ok=True)
             with suppress(OSError):  # the user has put something there
                 self.folder.rmdir()

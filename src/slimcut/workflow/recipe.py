@@ -1,6 +1,7 @@
 """Recipes: TOML settings in layers. The default comes first, then the chosen recipe, then the flags."""
 
 import difflib
+import json
 import tomllib
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -8,16 +9,17 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any, get_args, get_origin, get_type_hints
 
+from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
+from slimcut.pruning.budget import ARGUMENTS
 from slimcut.pruning.request import Request
 from slimcut.training.schedule import Schedule
 from slimcut.units import parse_duration, parse_points, parse_share
 
 SHIPPED = ("default", "vgg-cifar10", "resnet18-imagenet100", "demo")
-_BUDGETS = ("max_size", "max_params", "max_macs")
-_SELECTORS = (*_BUDGETS, "ratio", "threshold")
+_SELECTORS = (*ARGUMENTS, "ratio", "threshold")
 _ONE_OF = {"prune": (*_SELECTORS, "max_drop"), "sweep": ("remove_params", "remove_channels")}
-_TABLES = ("train", "prune", "finetune", "sweep")
+_TABLES = ("train", "prune", "finetune", "sweep", "deploy")
 _DISTILLING: dict[str, Any] = {"distill": 0, "full_rate_steps": 0}
 _STAGED = {  # keys that mean something only where sparse training, the cut and fine-tuning are apart
     "train": {"l1", "l1_after"},
@@ -39,6 +41,7 @@ class Pruning:
     max_size: int | str | None = None
     max_params: int | str | None = None
     max_macs: int | str | None = None
+    max_latency: str | float | None = None
     ratio: float | str | dict[str, float | str] | None = None
     threshold: float | None = None
     round_to: int | None = None
@@ -122,6 +125,7 @@ class Recipe:
     prune: Pruning
     finetune: Schedule
     sweep: Sweep
+    deploy: Target
 
     def __post_init__(self) -> None:
         if self.start_width not in ("auto", "full"):
@@ -149,6 +153,7 @@ _KEYS = {
     "train": {key: kind for key, kind in get_type_hints(Schedule).items() if key not in _DISTILLING},
     "prune": get_type_hints(Pruning),
     "sweep": get_type_hints(Sweep),
+    "deploy": {**get_type_hints(Target), "keep_float": tuple[str, ...]},
     "finetune": {key: kind for key, kind in get_type_hints(Schedule).items() if not key.startswith("l1")},
 }
 
@@ -171,6 +176,7 @@ def load_recipe(name: str | None, flags: Settings, trained: bool = False) -> Rec
         "prune": Pruning(**settings["prune"]),
         "finetune": Schedule(**settings["finetune"], l1=0.0, l1_after=0),
         "sweep": Sweep(**settings["sweep"]),
+        "deploy": Target(**settings["deploy"]),
     }
     return Recipe(**{**settings, **stages})
 
@@ -183,7 +189,8 @@ def _from_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         raise SlimcutError(f"There is no recipe {str(path)!r}. Give a TOML file, or one of {', '.join(SHIPPED)}.")
     try:
-        return _checked(tomllib.loads(path.read_text("utf-8-sig")), f"the recipe {path}")
+        content = path.read_bytes()  # Notepad may add a byte order mark, and PowerShell writes UTF-16
+        return _checked(tomllib.loads(content.decode(json.detect_encoding(content))), f"the recipe {path}")
     except (ValueError, OSError) as error:
         raise SlimcutError(f"The recipe {path} is not valid TOML in UTF-8: {error}.") from error
 

@@ -1,9 +1,11 @@
 """Export and cut the model as it is, so that whatever would fail after the long stages fails now."""
 
 import time
-from collections.abc import Iterable
-from dataclasses import asdict, replace
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
 
+from slimcut.data.batches import Mixed
 from slimcut.errors import NothingCutError
 from slimcut.progress import log
 from slimcut.pruning.costs import Cost
@@ -11,27 +13,60 @@ from slimcut.pruning.request import Request
 from slimcut.training.freezing import first_blocks
 from slimcut.workflow.cutting import pruner_for
 from slimcut.workflow.job import Job
+from slimcut.workflow.opening import require_skill
 
 
-def rehearse(job: Job, requests: Iterable[Request], trains: bool = False) -> tuple[Cost, float, float]:
-    """The uncut model's cost, and the seconds that planning a cut and one export take. No image is read."""
-    whole, planning, export = job.journal.remember("rehearsal", lambda: _rehearse(job, requests, trains))
-    return Cost(**whole), planning, export
+@dataclass(frozen=True)
+class Rehearsal:
+    whole: Cost  # of the uncut model, at the precision asked for
+    planning: float  # seconds for a cut
+    export: float  # seconds
 
 
-def _rehearse(job: Job, requests: Iterable[Request], trains: bool) -> tuple[dict[str, int], float, float]:
+def rehearse(job: Job, requests: Sequence[Request], trains: bool = False, exports: bool = True) -> Rehearsal:
+    require_skill(job)
+    if job.recipe.prune.max_latency is not None:
+        log.info("Timing the model and each of its layers...")
+    known = job.journal.remember("the rehearsal", lambda: _rehearse(job, requests, trains, exports))
+    job.exporter.kept |= known["kept"]
+    if job.recipe.prune.max_latency is not None:
+        if not job.exporter.uncut:
+            job.exporter.anchor(job.model)
+        job.exporter.uncut_ms = known["whole"]["latency_ms"]
+    job.figures["pins"] = known["pins"]
+    return Rehearsal(Cost(**known["whole"]), known["planning"], known["export"])
+
+
+def _rehearse(job: Job, requests: Sequence[Request], trains: bool, exports: bool) -> dict[str, Any]:
     for schedule in (job.recipe.train, job.recipe.finetune):
         first_blocks(job.model, job.example, schedule.freeze)
-    log.info("Checking that the model can be cut and exported...")
+    log.info(f"Checking that the model can be cut{' and exported' * exports}...")
+    first, exporter = requests[0], job.exporter
+    lowered, measured = exporter.target.precision != "fp32", (first.max_size, first.max_latency) != (None, None)
     start = time.monotonic()
+    if lowered and measured and job.card.trained and not job.new_head:  # the layers that stay in float count too
+        exporter.exported(job.model, Mixed(job.training, job.order.seed))
+    elif exports and not measured:
+        exporter.size(job.model)
+    if first.max_latency is not None:
+        exporter.anchor(job.model)
+    paused = time.monotonic()
     pruner = pruner_for(job, job.model, calibrated=False)
-    analysed = time.monotonic()
-    whole = pruner.whole_file
-    export = time.monotonic() - analysed
+    analysing = time.monotonic() - paused
+    whole = pruner.whole(first)
+    export = time.monotonic() - start - analysing
     for request in requests:
         try:
             pruner.cut(replace(request, criterion=None, recovery=None))
         except NothingCutError:
-            if request.threshold is None or not trains:  # gammas only fall under a threshold in training
+            # Gammas only fall under a threshold in training, and a lower precision may be enough on its own.
+            enough = exports and lowered and measured and request.budget(whole).load(whole) <= 1
+            if not enough and (request.threshold is None or not trains):
                 raise
-    return asdict(whole), time.monotonic() - start - export, export
+    return {
+        "whole": asdict(whole),
+        "planning": time.monotonic() - start - export,
+        "export": export,
+        "kept": exporter.kept,
+        "pins": [line for group in pruner.graph.groups for line in group.describe_pins()],
+    }

@@ -12,7 +12,6 @@ from slimcut.workflow.clock import Clock
 from slimcut.workflow.cutting import cut, pruner_for, record_cut
 from slimcut.workflow.fitting import finetune
 from slimcut.workflow.job import Job
-from slimcut.workflow.store import file_size
 
 
 def expected_rounds(job: Job, load: float | None, done: int = 0) -> int:
@@ -88,5 +87,7 @@ def _load_after(job: Job, pruner: Pruner, request: Request, budget: Budget) -> f
         return 0
     cost = result.after
     if "bytes" in budget.limits and budget.load(cost) <= 1:  # a cut by ratio has not measured the files
-        cost = replace(cost, bytes=file_size(result.model, job.example))
+        cost = replace(cost, bytes=job.exporter.size(result.model))
+    if "latency_ms" in budget.limits:
+        cost = replace(cost, latency_ms=job.exporter.latency(result.model))
     return budget.load(cost)

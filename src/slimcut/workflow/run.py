@@ -8,19 +8,21 @@ from torch import nn
 from slimcut.errors import SlimcutError
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
-from slimcut.pruning.costs import METRICS, Cost, count_params
+from slimcut.pruning.costs import Cost, count_params
 from slimcut.training.loop import Task
 from slimcut.units import format_duration
-from slimcut.workflow.accept import accept, measure_before, with_latencies
+from slimcut.workflow.accept import measure_before
+from slimcut.workflow.api import save
 from slimcut.workflow.clock import Clock, time_limit
 from slimcut.workflow.drop import PLAIN_TRIALS, TUNED_TRIALS, overshoot, smallest_within
+from slimcut.workflow.finishing import conclude_with_report, deliver
 from slimcut.workflow.fitting import fit
 from slimcut.workflow.folder import unpruned_beside
 from slimcut.workflow.job import Job
+from slimcut.workflow.opening import begin
 from slimcut.workflow.rehearsal import rehearse
 from slimcut.workflow.rounds import expected_rounds, run_rounds
 from slimcut.workflow.start import Start, choose_start
-from slimcut.workflow.store import save
 from slimcut.workflow.straight import train_to_budget
 
 
@@ -29,35 +31,39 @@ def run(job: Job) -> dict[str, Any]:
     trains = recipe.seconds != 0 and recipe.train.epochs > 0
     settings = recipe.prune
     if not settings.selector and not settings.rounds and not settings.points:
-        raise SlimcutError("Say how small the model must be, as in --max-size 3MB, --max-params 50% or --max-drop 1.0.")
-    limits = settings.max_size, settings.max_params, settings.max_macs
-    Budget.parse(Cost(1, 1, 1), *limits)  # a misspelt one is refused before the slow checks
-    whole, planning, export = rehearse(job, [settings.first_request()], trains)
-    budget = Budget.parse(whole, *limits)
-    start, clock, cuts = _schedule(job, whole, budget, export, planning)
-    job.begin()
+        raise SlimcutError(
+            "Say how small the model must be, as in --max-size 3MB, --max-latency 50% or --max-drop 1.0. "
+            "To change only its precision, use `slimcut export`."
+        )
+    trial = rehearse(job, [settings.first_request()], trains)
+    whole, budget = trial.whole, settings.first_request().budget(trial.whole)
+    fits = bool(budget.limits) and budget.load(whole) <= 1 and not settings.points
+    if fits:
+        log.info(f"In {recipe.deploy.precision} the model is within {budget.describe()}, so no channel has to go.")
+    start, clock, cuts = _schedule(job, whole, budget, trial.export, trial.planning)
+    begin(job)
 
     # `before` is the model as given. If that cannot classify yet, it is the same network after sparse training.
-    deferred = trains and not recipe.shrinks and start.model is job.model and not job.card.trained
+    straight = recipe.shrinks or (fits and trains and not job.card.trained)
+    deferred = trains and not straight and start.model is job.model and not job.card.trained
     before = None if deferred else measure_before(job, job.model)
-    if recipe.shrinks:
-        model, failure = train_to_budget(job, start, budget, clock), None
-    else:
-        model = _sparsified(job, start.model, whole, budget, clock, cuts, 1 + deferred) if trains else start.model
+    model, failure = start.model, None
+    if straight:
+        model = train_to_budget(job, start, budget, clock, shrinks=not fits)
+    elif not fits:
+        model = _sparsified(job, model, whole, budget, clock, cuts, 1 + deferred) if trains else model
         before = before or measure_before(job, model)
         model, failure = _cut_and_tuned(job, model, budget, clock)
     assert before is not None
 
-    after = accept(job, model, job.folder.models[".safetensors"], job.folder.models[".onnx"], "after")
-    figures = with_latencies([before, after], job.example[:1])
-    figures[0]["trained"] = job.card.trained or deferred
-    cost = Cost(*(figures[1][key] for key in METRICS))
-    if budget.limits and budget.load(cost) > 1:
-        failure = f"The result has {budget.describe(cost)}, over the budget of {budget.describe()}."
-    failure = failure or overshoot(job, figures[0]["accuracy"], figures[1]["accuracy"])
+    # A model that a floor or a drop has chosen would no longer hold it after a further cut.
+    outcome = deliver(job, before, model, budget, may_trim=settings.floor is None and not settings.points)
+    outcome["before"] |= {"trained": job.card.trained or deferred, "sparsified": deferred}
+    accuracies = (outcome[side]["accuracy"] for side in ("before", "after"))
+    outcome["failure"] = outcome["failure"] or failure or overshoot(job, *accuracies)
     if clock.limit and job.elapsed > clock.limit:
         job.warn(f"The run took {format_duration(job.elapsed)}: checking and export need more time than was given.")
-    return job.conclude(before=figures[0], after=figures[1], budget=budget.limits, failure=failure)
+    return conclude_with_report(job, ["model.safetensors", "model.onnx"], **outcome)
 
 
 def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: float) -> tuple[Start, Clock, int]:

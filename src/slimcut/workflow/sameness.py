@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ def images_digest(splits: Iterable[Images]) -> str:
     """Of the labels, names and lengths of the files, so that a folder may move."""
     digest = hashlib.sha256()
     for images in splits:
-        files = (Path(each) for each in images.pictures if isinstance(each, str))
-        digest.update(repr((images.labels.tolist(), [(file.name, file.stat().st_size) for file in files])).encode())
+        digest.update(images.labels.numpy().tobytes())
+        for file in (Path(each) for each in images.pictures if isinstance(each, str)):
+            with suppress(OSError):  # it will be named with the other unreadable images
+                digest.update(repr((file.name, file.stat().st_size)).encode())
     return digest.hexdigest()
 
 

@@ -5,21 +5,32 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from slimcut.card import card_of
 from slimcut.data.batches import Batches
-from slimcut.data.sources import open_data
+from slimcut.data.sources import DEMO_DATA, open_data
 from slimcut.deploy.files import write_atomically
-from slimcut.deploy.measure import accuracy, latencies_ms
-from slimcut.deploy.onnx_file import OnnxModel, to_onnx
+from slimcut.deploy.measure import accuracy, timings, torch_timing
+from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.graph.layout import best_device
 from slimcut.pruning.analysis import analyze
 from slimcut.pruning.costs import count_params, macs_on
 from slimcut.training.sparsity import TOO_STRONG, TOO_WEAK, gamma_magnitudes, share_near_zero
-from slimcut.workflow.api import measure
-from slimcut.workflow.folder import RunFolder
-from slimcut.workflow.inputs import ModelOptions, complete, example_for, match_head, open_model, settle_preprocessing
+from slimcut.workflow.exporting import Exporter
+from slimcut.workflow.folder import RunFolder, require_replaceable
+from slimcut.workflow.inputs import (
+    ModelOptions,
+    example_for,
+    match_head,
+    open_model,
+    open_runnable,
+    settle_preprocessing,
+)
 from slimcut.workflow.job import score
+from slimcut.workflow.journal import Journal
+from slimcut.workflow.store import to_bytes
 
 
 def inspect(options: ModelOptions) -> dict[str, Any]:
@@ -54,23 +65,19 @@ def _wrong_outputs(classes: tuple[str, ...]) -> SlimcutError:
     return SlimcutError(f"The model does not have one output for each of the data's {len(classes)} classes.")
 
 
-def evaluate(options: ModelOptions, data: str) -> dict[str, Any]:
-    path = Path(options.name).expanduser()
+def evaluate(options: ModelOptions, data: str, target: Target) -> dict[str, Any]:
+    """`target` says how to time it."""
+    path, threads = Path(options.name).expanduser(), target.latency_threads or torch.get_num_threads()
     if path.suffix.lower() == ".onnx":
-        if not path.is_file():
-            raise SlimcutError(f"The model file {path} does not exist.")
-        runtime = OnnxModel(path)
-        card = complete(runtime.card, options, len(runtime.card.mean or options.mean or "rgb"))
-        if not card.image_size:
-            raise SlimcutError(f"{path} does not say what size its images are. Give --image-size.")
+        runtime, card = open_runnable(options, threads)
         dataset = open_data(data, card.classes)
         if runtime(example_for(card))[0].shape[1:] != (len(dataset.classes),):
             raise _wrong_outputs(dataset.classes)
-        split, images = dataset.reported[0], Batches(dataset.reported[1], card)
+        images = Batches(dataset.reported[1], card)
         figures = {
             "accuracy": accuracy(runtime, images.in_order()),
             "bytes": path.stat().st_size,
-            "latency_ms": latencies_ms([partial(runtime, example_for(card)[:1])])[0],
+            **timings([partial(runtime, example_for(card, target.latency_batch))])[0].figures(),
             "runtime": "ONNX Runtime",
         }
     else:
@@ -79,26 +86,66 @@ def evaluate(options: ModelOptions, data: str) -> dict[str, Any]:
         settle_preprocessing(model, options, dataset)
         if match_head(model, dataset.classes):
             raise _wrong_outputs(dataset.classes)
-        split, images = dataset.reported[0], Batches(dataset.reported[1], card_of(model))
-        figures = asdict(measure(model, example_for(card_of(model))[:1]))
-        figures.update(accuracy=score(model, images, best_device()), runtime="PyTorch")
-        if options.is_saved_file:
-            figures["bytes"] = path.stat().st_size
-    return {**figures, "split": split, "images": len(images)}
+        images, example = (
+            Batches(dataset.reported[1], card_of(model)),
+            example_for(card_of(model), target.latency_batch),
+        )
+        figures = {
+            "accuracy": score(model, images, best_device()),
+            "params": count_params(model),
+            "macs": macs_on(model, example),
+            "bytes": path.stat().st_size if options.is_saved_file else len(to_bytes(model)),
+            **torch_timing(model, example, threads).figures(),
+            "runtime": "PyTorch",
+        }
+    conditions = {"runtime": figures["runtime"], "batch": target.latency_batch, "threads": threads}
+    return {**figures, "latency": conditions, "split": dataset.reported[0], "images": len(images)}
 
 
-def export(options: ModelOptions, data: str | None, out: Path, overwrite: bool) -> dict[str, Any]:
-    """With `data`, the export is compared with the model on real images and then scored."""
+def export(options: ModelOptions, data: str | None, out: Path, overwrite: bool, target: Target) -> dict[str, Any]:
+    """With `data`, the file is calibrated and compared on its training images and then scored.
+
+    Without, the comparison runs on the demo's photographs, which is not enough to calibrate int8.
+    """
+    if target.precision == "int8" and not data:
+        raise SlimcutError("int8 is calibrated on training images. Give --data.")
     folder = RunFolder(out, (".onnx",))
-    if not overwrite:
-        folder.require_free()
-    path = folder.models[".onnx"]
+    paths = [path := folder.models[".onnx"]]
+    if target.precision == "fp16":
+        is_input = path.with_suffix(".safetensors").resolve() in _inputs(options)
+        paths.append(path.with_suffix(".fp16.safetensors" if is_input else ".safetensors"))
+    require_replaceable(paths, overwrite)
     model = open_model(options)
+    dataset = open_data(data, card_of(model).classes) if data else open_data(DEMO_DATA)
     settle_preprocessing(model, options, None)
-    card = card_of(model)
-    sample = example_for(card)
-    if data:
-        sample = next(Batches(open_data(data, card.classes).reported[1], card).in_order())[0]
-    write_atomically(path, to_onnx(model, sample))
-    figures = evaluate(ModelOptions(str(path)), data) if data else {"bytes": path.stat().st_size}
-    return {"file": str(path), "params": count_params(model), "macs": macs_on(model, sample[:1]), **figures}
+    if data and match_head(model, dataset.classes):
+        raise _wrong_outputs(dataset.classes)
+    if target.precision == "int8" and not dataset.train:
+        raise SlimcutError(f"int8 is calibrated on training images, and {data} has no train/ folder.")
+    card, pool = card_of(model), dataset.train or dataset.reported[1]
+    exporter = Exporter(model, example_for(card), target)
+    drawn = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))[: exporter.samples * 9 // 8]
+    contents = [exporter.exported(model, Batches(pool.subset(drawn), card).in_order())]
+    contents += [exporter.saved(model) for _ in paths[1:]]
+    with Journal(folder.journal, 0).borrowed():
+        require_replaceable(paths, overwrite)
+        for each, content in zip(paths, contents, strict=True):
+            write_atomically(each, content)
+    figures: dict[str, Any] = (
+        evaluate(ModelOptions(str(path)), data, target) if data else {"bytes": path.stat().st_size}
+    )
+    if data and target.precision != "fp32":
+        figures["fp32_accuracy"] = score(model, Batches(dataset.reported[1], card), best_device())
+    return {
+        "file": str(path),
+        "files": list(map(str, paths)),
+        "params": count_params(model),
+        "macs": macs_on(model, example_for(card)),
+        "precision": target.precision,
+        "kept_in_float": exporter.kept,
+        **figures,
+    }
+
+
+def _inputs(options: ModelOptions) -> set[Path]:
+    return {Path(each).expanduser().resolve() for each in (options.name, options.weights) if each}

@@ -1,7 +1,6 @@
 """`slimcut.Slimmer`: shrink a model to a budget inside the user's own training loop."""
 
 from collections.abc import Collection, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch.distributed as dist
@@ -9,6 +8,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.progress import log
 from slimcut.pruning.budget import Amount
@@ -17,7 +17,7 @@ from slimcut.training.carrying import layers_of, twin_in
 from slimcut.training.harms import trained_by
 from slimcut.training.shrinking import Goal, Shrinker
 from slimcut.training.team import ALONE, Team
-from slimcut.workflow.store import deployed_size
+from slimcut.workflow.exporting import Exporter
 
 _FEWEST_STEPS = 10
 
@@ -35,6 +35,7 @@ class Slimmer:
         max_size: Amount | None = None,
         max_params: Amount | None = None,
         max_macs: Amount | None = None,
+        precision: str = "fp32",
         ema: Any = None,
         protect: Sequence[str] = (),
         round_to: int | None = None,
@@ -54,7 +55,7 @@ class Slimmer:
         if any(isinstance(each, DistributedDataParallel) for each in wrappers):
             team = Team(dist.get_rank(), dist.get_world_size(), str(next(inner.parameters()).device))
         request = Request(max_size, max_params, max_macs, protect=protect, round_to=round_to)
-        goal = Goal(request, partial(deployed_size, example=example), unused=unused)
+        goal = Goal(request, Exporter(inner, example, Target(precision), onnx_optional=True).gauge, unused=unused)
         twins = [twin_in(each, inner) for each in ([] if ema is None else _listed(ema))]
         self._shrinker = Shrinker(model, example, optimisers, goal, twins, team)
         self._steps, self._taken = steps, 0

@@ -1,19 +1,20 @@
 """The commands that run one stage: train, prune and finetune."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from slimcut.card import card_of
+from slimcut.deploy.files import write_atomically
 from slimcut.errors import SlimcutError
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import copy_with
 from slimcut.progress import log
 from slimcut.training.loop import Task
 from slimcut.training.schedule import Schedule
-from slimcut.workflow.api import measure
+from slimcut.workflow.api import measure, save
 from slimcut.workflow.clock import Clock, epoch_seconds, time_limit
 from slimcut.workflow.cutting import cut, pruner_for, record_cut
 from slimcut.workflow.drop import overshoot, smallest_within
@@ -21,7 +22,9 @@ from slimcut.workflow.fitting import finetune, fit
 from slimcut.workflow.folder import unpruned_beside
 from slimcut.workflow.inputs import load_saved
 from slimcut.workflow.job import Job, score
-from slimcut.workflow.store import load, save
+from slimcut.workflow.opening import begin
+from slimcut.workflow.rehearsal import rehearse
+from slimcut.workflow.store import load
 
 
 def train_stage(job: Job) -> dict[str, Any]:
@@ -70,7 +73,7 @@ def _begin(job: Job, schedule: Schedule) -> Clock:
         raise SlimcutError("With no time or no epochs there is nothing to train.")
     epoch = epoch_seconds(job, job.model, schedule)
     limit = time_limit(job, epoch, epoch * schedule.most_epochs(bool(limit)))
-    job.begin()
+    begin(job)
     return Clock(job, limit, epoch, 0, 0)
 
 
@@ -79,10 +82,10 @@ def prune_stage(job: Job) -> dict[str, Any]:
     if settings.rounds:
         raise SlimcutError("`slimcut prune` makes one cut. Use `slimcut run` for rounds.")
     request = settings.first_request() if settings.points else settings.request()
-    tried = pruner_for(job, job.model, calibrated=False).cut(replace(request, criterion=None, recovery=None))
-    job.begin()
+    whole = rehearse(job, [request], exports=False).whole
+    begin(job)
     if settings.points:
-        model, failure = smallest_within(job, job.model, request.budget(tried.before), None)
+        model, failure = smallest_within(job, job.model, request.budget(whole), None)
     else:
         stage = cut(job, pruner_for(job, job.model), request, "cut")
         record_cut(job, stage)
@@ -96,7 +99,9 @@ def _conclude(
     job: Job, given: nn.Module, accuracy_given: float, model: nn.Module, failure: str | None = None
 ) -> dict[str, Any]:
     path = job.folder.models[".safetensors"]
-    save(model, path)
+    write_atomically(path, job.exporter.saved(model))
     before, after = (asdict(measure(each, job.example[:1])) for each in (given, load(path, job.uncut)))
     before.update(accuracy=accuracy_given, trained=job.card.trained)
+    if job.exporter.uncut:  # a latency budget is one on the exported file
+        before["onnx_latency_ms"], after["onnx_latency_ms"] = job.exporter.uncut_ms, job.exporter.latency(model)
     return job.conclude(failure, before=before, after={**after, "accuracy": job.stages[-1]["accuracy"]})

@@ -5,7 +5,7 @@ but never so far that training has no channels left to choose among.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from torch import nn
@@ -46,7 +46,7 @@ def choose_start(job: Job, whole: Cost, budget: Budget) -> Start:
         return Start(job.model, epoch, 0)
     haste = min(_MOST_HASTE, _EVEN_EPOCHS / (in_time * budget.load(whole)))
     share = max(in_time / wanted, _HEADROOM / budget.load(whole))
-    narrow = None if fixed or share > _WORTH_IT else _narrowed(job, budget, share, haste)
+    narrow = None if fixed or share > _WORTH_IT else _narrowed(job, whole, budget, share, haste)
     if narrow is None:
         return Start(job.model, epoch, haste)
     log.info(
@@ -56,14 +56,16 @@ def choose_start(job: Job, whole: Cost, budget: Budget) -> Start:
     return Start(narrow, epoch_seconds(job, narrow, recipe.train), haste)
 
 
-def _narrowed(job: Job, budget: Budget, share: float, haste: float) -> nn.Module | None:
-    limit = "max_macs" if budget.limits.keys() == {"macs"} else "max_params"
+def _narrowed(job: Job, whole: Cost, budget: Budget, share: float, haste: float) -> nn.Module | None:
+    limit = "max_macs" if budget.limits.keys() <= {"macs", "latency_ms"} else "max_params"
     request = job.recipe.prune.request(**{limit: f"{share:.4%}"}, criterion=None, recovery=None)
     try:
-        narrow = Pruner(job.model, job.example, steering=Steering(_before_training, haste)).cut(request, fold=False)
+        steering = Steering(_before_training, haste)
+        narrow = Pruner(job.model, job.example, gauge=job.exporter.gauge, steering=steering).cut(request, fold=False)
     except NothingCutError:
         return None
-    return narrow.model if budget.load(narrow.after) > 1.1 else None
+    cost = replace(narrow.after, latency_ms=whole.latency_ms * narrow.after.macs / whole.macs)
+    return narrow.model if budget.load(cost) > 1.1 else None
 
 
 def _before_training(graph: ChannelGraph) -> Scores:

@@ -1,5 +1,9 @@
 """Save and load models: the file format joined to the architectures that it can name."""
 
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -7,12 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from slimcut.card import Card, with_card
 from slimcut.deploy.checkpoint import Checkpoint, read_checkpoint, serialise
-from slimcut.deploy.files import write_atomically
-from slimcut.deploy.onnx_file import to_onnx
-from slimcut.errors import ExportError, SlimcutError
+from slimcut.errors import SlimcutError
 from slimcut.graph.state import copy_with
 from slimcut.models.heads import resize_heads
 from slimcut.models.identify import identify
@@ -21,11 +24,7 @@ from slimcut.models.weights import load_weights
 from slimcut.pruning.cut import cut
 from slimcut.pruning.plan import plan_of
 
-
-def to_bytes(model: nn.Module, **preprocessing: Any) -> bytes:
-    if not isinstance(model, nn.Module):
-        raise SlimcutError(f"Expected a torch.nn.Module, such as result.model, not {type(model).__name__}.")
-    return serialise(model, updated(identify(model), preprocessing))
+_SPARE_WEIGHTS = 100_000_000  # for a head that is built and then replaced
 
 
 def updated(card: Card, preprocessing: dict[str, Any]) -> Card:
@@ -35,9 +34,9 @@ def updated(card: Card, preprocessing: dict[str, Any]) -> Card:
     return replace(card, **{name: value for name, value in preprocessing.items() if value is not None})
 
 
-def save(model: nn.Module, path: str | PathLike[str], **preprocessing: Any) -> None:
-    """Write the model, cut or not, as one safetensors file. The keywords describe its classes and input."""
-    write_atomically(Path(path), to_bytes(model, **preprocessing))
+def to_bytes(model: nn.Module) -> bytes:
+    """The safetensors file, in the model's own precision."""
+    return serialise(model, identify(model))
 
 
 def load(path: str | PathLike[str], model: nn.Module | None = None) -> nn.Module:
@@ -54,7 +53,7 @@ def rebuild(checkpoint: Checkpoint, model: nn.Module | None, path: Path) -> nn.M
         )
     if model is not None and plan_of(model).tensors:
         raise SlimcutError("The model passed to load has been cut already. Pass a new instance of its class.")
-    with torch.random.fork_rng(devices=()):
+    with torch.random.fork_rng(devices=()), _no_larger_than(checkpoint, path):
         uncut = build(str(card.architecture), options=card.options) if model is None else copy_with(model, {})
         resize_heads(uncut, card.heads)
     restored = cut(uncut, checkpoint.plan, share=True)
@@ -65,14 +64,22 @@ def rebuild(checkpoint: Checkpoint, model: nn.Module | None, path: Path) -> nn.M
     return with_card(restored.eval(), card)
 
 
-def file_size(model: nn.Module, example: Any) -> int:
-    """What a size budget counts: the larger of the safetensors and the ONNX file."""
-    return max(len(to_bytes(model)), len(to_onnx(model, example)))
+@contextmanager
+def _no_larger_than(checkpoint: Checkpoint, path: Path) -> Iterator[None]:
+    """Stop building an architecture that is far larger than the file's own tensors were before their cuts.
 
+    A layer registers its weights before it fills them, so the memory that is refused has not been touched.
+    """
+    cuts, builder = checkpoint.plan.tensors, threading.get_ident()
+    left = _SPARE_WEIGHTS + 2 * sum(
+        tensor.numel() * math.prod(each.size / len(each.keep) for each in cuts.get(name, ()))
+        for name, tensor in checkpoint.tensors.items()
+    )
 
-def deployed_size(model: nn.Module, example: Any) -> int:
-    """The same, or for a model that ONNX cannot hold, the size of the only file there can be."""
-    try:
-        return file_size(model, example)
-    except ExportError:
-        return len(to_bytes(model))
+    def count(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
+        nonlocal left
+        if threading.get_ident() == builder and (left := left - parameter.numel()) < 0:
+            raise SlimcutError(f"{path} names {checkpoint.card.architecture}, which is far larger than its weights.")
+
+    with register_module_parameter_registration_hook(count):
+        yield

@@ -1,7 +1,6 @@
 """Train straight to a budget: one stage, in which the network shrinks as it learns."""
 
 from dataclasses import replace
-from functools import partial
 
 from torch import nn
 
@@ -12,13 +11,12 @@ from slimcut.workflow.clock import Clock
 from slimcut.workflow.fitting import fit
 from slimcut.workflow.job import Job
 from slimcut.workflow.start import Start
-from slimcut.workflow.store import file_size
 
 _SETTLING = 200  # steps; a narrow start leaves the head wide
 
 
-def train_to_budget(job: Job, start: Start, budget: Budget, clock: Clock) -> nn.Module:
-    """It has the epochs of both stages that it stands for."""
+def train_to_budget(job: Job, start: Start, budget: Budget, clock: Clock, shrinks: bool) -> nn.Module:
+    """It has the epochs of both stages that it stands for. A model that already fits only trains."""
     train, finetune = job.recipe.train, job.recipe.finetune
     schedule = replace(
         train,
@@ -29,7 +27,7 @@ def train_to_budget(job: Job, start: Start, budget: Budget, clock: Clock) -> nn.
         settling=train.settling or _SETTLING,
     )
     request = job.recipe.prune.request(**budget.as_arguments())
-    goal = Goal(request, partial(file_size, example=job.example), start.haste)
+    goal = Goal(request, job.exporter.gauge, start.haste) if shrinks else None
     stage = fit(job, start.model, Task(schedule, "slimming", clock.allot(1, rounds=0, exports=1), goal=goal))
     job.record(stage, "slimmed")
     return stage.model

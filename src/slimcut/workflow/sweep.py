@@ -7,15 +7,17 @@ from typing import Any
 
 from slimcut.errors import SlimcutError
 from slimcut.progress import log
+from slimcut.pruning.budget import Budget
 from slimcut.pruning.prune import Pruner
 from slimcut.pruning.request import Request
-from slimcut.report.sweep import sweep_csv, sweep_plot
 from slimcut.training.loop import Task
 from slimcut.workflow.accept import accept, measure_before, with_latencies
 from slimcut.workflow.clock import Clock, epoch_seconds
 from slimcut.workflow.cutting import cut, pruner_for
+from slimcut.workflow.finishing import conclude_with_report, keep_masks
 from slimcut.workflow.fitting import finetune, fit
 from slimcut.workflow.job import Job
+from slimcut.workflow.opening import begin
 from slimcut.workflow.rehearsal import rehearse
 
 _LIMITS = {0.3: 2.0, 0.5: 5.0}  # by level, the points that a cut must lose less than
@@ -31,11 +33,11 @@ def sweep(job: Job) -> dict[str, Any]:
             "A sweep needs a trained model. Give --weights or --pretrained, or run `slimcut train` first."
         )
     requests = [_request(job, level) for level in levels]
-    _, planning, export = rehearse(job, [requests[0], requests[-1]])
+    trial = rehearse(job, [requests[0], requests[-1]])
     epoch = epoch_seconds(job, model, recipe.train) if recipe.seconds else 0
-    clock = Clock(job, recipe.seconds, epoch, planning, export)
+    clock = Clock(job, recipe.seconds, epoch, trial.planning, trial.export)
     clock.ration_calibration(len(levels))
-    job.begin()
+    begin(job)
     if sparse:
         seconds = clock.allot(recipe.time_share if tunes else 1, len(levels), exports=len(levels) + 1)
         job.record(stage := fit(job, model, Task(recipe.train, "sparse training", seconds)), "sparse")
@@ -44,22 +46,24 @@ def sweep(job: Job) -> dict[str, Any]:
 
     pruner = pruner_for(job, model)
     scoring = job.journal.remember("seconds of scoring", lambda: _score(pruner, requests[0]))
-    rows: list[dict[str, Any]] = [{"level": 0, "channels_removed": 0}]
+    rows: list[dict[str, Any]] = [{"level": 0, "channels_removed": 0, "sparsified": sparse}]
     for left, level, request in zip(reversed(range(len(levels))), levels, requests, strict=True):
         name = f"{100 * level:g}"
         stage = cut(job, pruner, request, f"level {name}%")
-        details, notes = stage.details, stage.notes
+        details, notes, recovered = stage.details, stage.notes, stage.val_accuracy
         for warning in notes["warnings"]:
             job.warn(warning)
         if tunes:
             seconds = clock.allot(1 / (left + 1), left, exports=left + 1)
             stage = finetune(job, stage.model, seconds, f"level {name}% fine-tune", model, stage.val_accuracy)
         files = [job.folder.root / "levels" / f"remove-{name}{suffix}" for suffix in (".safetensors", ".onnx")]
-        accepted.append(accept(job, stage.model, files[0], files[1], f"level {name}%"))
+        accepted.append(accept(job, stage.model, files[0], files[1], f"level {name}%", job.exporter))
         rows.append({"level": level, "channels_removed": notes["channels_removed"], **details, **stage.details})
+        rows[-1]["val_accuracy_recovered"] = recovered
         rows[-1] |= {"limit": _LIMITS.get(level), "files": [str(file) for file in files]}
+        rows[-1]["masks"] = keep_masks(job, model, stage.model)
 
-    figures = with_latencies(accepted, job.example[:1])
+    figures = with_latencies(job, accepted, Budget({}))[0]
     for row, own in zip(rows, figures, strict=True):
         row.update(
             own,
@@ -69,18 +73,16 @@ def sweep(job: Job) -> dict[str, Any]:
         )
     checks = acceptance(rows)
     verdicts = {check["passed"] for check in checks}
-    outcome = job.conclude(
+    return conclude_with_report(
+        job,
+        ["sweep.csv", "result.json", "levels"],
         before=rows[0],
         levels=rows[1:],
         levels_of=recipe.sweep.unit,
         checks=checks,
         accepted=False if False in verdicts else None if None in verdicts else True,
         scoring_seconds=scoring,
-        files=[str(job.folder.root / name) for name in ("sweep.csv", "result.json", "plots/sweep.png", "levels")],
     )
-    job.folder.write("sweep.csv", sweep_csv(outcome))
-    job.folder.write("plots/sweep.png", sweep_plot(outcome))
-    return outcome
 
 
 def _score(pruner: Pruner, request: Request) -> float:

@@ -20,7 +20,7 @@ from slimcut.training.loop import Epoch, State, Task, train
 from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal
 from slimcut.workflow.job import Job
-from slimcut.workflow.store import file_size, rebuild
+from slimcut.workflow.store import rebuild
 
 
 def train_together(
@@ -28,7 +28,7 @@ def train_together(
 ) -> tuple[list[Epoch], list[str]]:
     """On rank 0."""
     if job.team.size > 1:
-        goal = task.goal and {"request": asdict(task.goal.request), "haste": task.goal.haste}
+        goal = task.goal and asdict(task.goal.request)
         parts = {"schedule": asdict(task.schedule), "goal": goal, "teacher": _described(task.teacher)}
         job.team.share({"model": _described(model), "task": {**vars(task), **parts}})
     return train(model, job.training, partial(validation_accuracy, job), task, job.device, job.team, keep)
@@ -41,8 +41,7 @@ def assist(job: Job) -> None:
             given = order["task"]
             task = replace(Task(**given), schedule=Schedule(**given["schedule"]))
             if goal := given["goal"]:
-                size = partial(file_size, example=job.example)
-                task = replace(task, goal=Goal(Request(**goal["request"]), size, goal["haste"]))
+                task = replace(task, goal=Goal(Request(**goal)))  # rank 0 measures and plans
             task = replace(task, teacher=given["teacher"] and _rebuilt(job, given["teacher"]))
             model = _rebuilt(job, order["model"])
             train(model, job.training, partial(validation_accuracy, job), task, job.device, job.team)

@@ -1,0 +1,50 @@
+"""How much faster a cut runs in ONNX Runtime, beside Torch-Pruning's at the same MACs. Batch 1, all timed in turns.
+
+python -m benchmarks.latency MODEL DATA
+
+The cuts are not refitted, since the weights' values do not change the time.
+"""
+
+import sys
+from functools import partial
+
+import torch
+
+from benchmarks.rival import Contest
+from slimcut.deploy.measure import timings
+from slimcut.deploy.runtime import OnnxModel
+from slimcut.deploy.target import Target
+from slimcut.pruning.prune import Pruner
+from slimcut.pruning.request import Request
+from slimcut.workflow.exporting import Exporter
+
+SHARES = (0.95, 0.75, 0.5)
+CALIBRATION, ROUNDS = 256, 30
+
+
+def cuts(contest: Contest) -> dict[str, torch.nn.Module]:
+    model, example = contest.model, contest.example
+    pruners = {
+        "slimcut": Pruner(model, example, [images for images, _ in contest.calibration], CALIBRATION),
+        "slimcut, no images": Pruner(model, example),
+    }
+    models = {"uncut": model}
+    for share in SHARES:
+        for name, pruner in pruners.items():
+            models[f"{name}, {share:.0%}"] = pruner.cut(Request(max_macs=f"{share:.0%}")).model
+        for round_to in (None, 8):
+            rival = contest.cut_to("group magnitude", False, "macs", share, round_to)
+            models[f"Torch-Pruning, round_to={round_to}, {share:.0%}"] = rival
+    return models
+
+
+if __name__ == "__main__":
+    contest = Contest(sys.argv[1], None, sys.argv[2])
+    models = cuts(contest)
+    exporter = Exporter(contest.model, contest.example, Target())
+    runtimes = [OnnxModel(exporter.exported(model, None)) for model in models.values()]
+    times = timings([partial(runtime, contest.example) for runtime in runtimes], ROUNDS)
+    for (name, model), time in zip(models.items(), times, strict=True):
+        spread = "{:.2f} to {:.2f}".format(*time.quartiles)
+        speed = f"{time.median:.2f} ms ({spread}), {times[0].median / time.median:.2f}x"
+        print(f"{name}: {contest.share(model, 'macs'):.1%} of MACs, {speed}")

@@ -1,0 +1,30 @@
+"""What a model is deployed as: the precision of its files, and the conditions under which it is timed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from slimcut.errors import SlimcutError
+
+WEIGHT_BYTES = {"fp32": None, "fp16": 2, "int8": 1}  # None leaves a weight in its own type
+
+
+@dataclass(frozen=True)
+class Target:
+    precision: str = "fp32"
+    symmetric: bool = False  # int8 in the form that TensorRT takes
+    keep_float: Sequence[str] = ()  # names or globs of layers that stay fp32
+    latency_batch: int = 1
+    latency_threads: int | None = None  # None takes PyTorch's number
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "precision", str(self.precision).strip().lower())
+        names = (self.keep_float,) if isinstance(self.keep_float, str) else tuple(self.keep_float)
+        object.__setattr__(self, "keep_float", names)
+        if self.precision not in WEIGHT_BYTES:
+            raise SlimcutError(f"The precision is one of {', '.join(WEIGHT_BYTES)}, not {self.precision!r}.")
+        if self.symmetric and self.precision != "int8":
+            raise SlimcutError("The symmetric form is one of int8. Give --precision int8 with it.")
+        if not 1 <= self.latency_batch <= 1024 or not (
+            self.latency_threads is None or 1 <= self.latency_threads <= 1024
+        ):
+            raise SlimcutError("The batch and the number of threads to time on are whole numbers from 1 to 1024.")

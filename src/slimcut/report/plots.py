@@ -1,0 +1,246 @@
+"""The report's plots. Each is a function that returns a figure, or None if the run has nothing for it."""
+
+import io
+from collections.abc import Callable
+from functools import cache
+
+import matplotlib.style
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+
+from slimcut.report.run import MAKER, Run
+
+_WIDTH, _ROW, _MOST_NAMED = 9, 0.15, 200  # inches, inches for a named row, rows
+_LONGEST_NAME, _NAMED_CLASSES = 40, 40
+_GREY, _BLUE, _RED = "#c4c8ce", "#1f6fb5", "#c0392b"
+_STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
+
+
+def _figure(height: float) -> Figure:
+    return Figure((_WIDTH, height), dpi=110, layout="constrained")
+
+
+@cache
+def _has_glyph(character: str) -> bool:
+    return character.isprintable() and bool(get_font(findfont(FontProperties())).get_char_index(ord(character)))
+
+
+def _label(name: str, number: int) -> str:
+    """A name that the font cannot draw would be a row of boxes. The page's tables show it, by this number."""
+    if not all(map(_has_glyph, name)):
+        return f"#{number}"
+    return name if len(name) <= _LONGEST_NAME else f"…{name[1 - _LONGEST_NAME :]}"
+
+
+def _rows(labels: list[str], height: float = _ROW) -> tuple[Figure, Axes]:
+    """Axes with one row for each label, from the top. Past a limit, only every so many are named."""
+    step = -(-len(labels) // _MOST_NAMED)
+    figure = _figure(1.2 + height * len(labels) / step)
+    axes = figure.subplots()
+    axes.set_yticks(range(0, len(labels), step), labels[::step], size=8)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+    return figure, axes
+
+
+def _legend(figure: Figure) -> None:
+    figure.legend(loc="outside upper center", ncols=5, frameon=False)
+
+
+def _curves(run: Run) -> Figure | None:
+    if not run.epochs:
+        return None
+    figure = _figure(5.2)
+    losses, accuracies = figure.subplots(2, sharex=True)
+    start, cuts = 0.0, []
+    for stage in run.stages:
+        cuts += [start] * ("widths" in stage)
+        if not (epochs := stage.get("epochs")):
+            continue
+        places = [start + each["epoch"] for each in epochs]
+        marker = "." if len(run.epochs) < 80 else None
+        losses.plot(places, [each["loss"] for each in epochs], color="dimgrey", marker=marker)
+        for key, colour, name in (("train_accuracy", "dimgrey", "training"), ("val_accuracy", _BLUE, "validation")):
+            values = [each[key] for each in epochs]
+            accuracies.plot(places, values, color=colour, marker=marker, label=None if start else name)
+        losses.annotate(stage["name"], (start, 1), (3, 3), losses.get_xaxis_transform(), "offset points", size=8)
+        losses.axvline(start, color=_GREY)
+        sizes = [each.get("params") for each in epochs]
+        cuts += [place - 0.5 for place, old, new in zip(places[1:], sizes, sizes[1:], strict=False) if new != old]
+        start = places[-1]
+    for number, place in enumerate(cuts):
+        for axes in (losses, accuracies):
+            axes.axvline(
+                place, color=_RED, linestyle="--", linewidth=1, label=None if number or axes is losses else "cut"
+            )
+    losses.set_ylabel("Training loss")
+    accuracies.set(ylabel="Accuracy", xlabel="Epochs, over all stages")
+    accuracies.yaxis.set_major_formatter(PercentFormatter(1))
+    _legend(figure)
+    return figure
+
+
+def _gammas(run: Run) -> Figure | None:
+    if not any(run.before.get("gammas", ())):
+        return None
+    edges, threshold = run.result["gamma_edges"], run.config["recipe"]["prune"].get("threshold")
+    figure = _figure(3.6)
+    last, *first = figure.subplots(1, 1 + bool(run.epochs), squeeze=False)[0][::-1]
+    last.stairs(run.before["gammas"], edges, fill=True, color=_GREY, label="before")
+    last.stairs(run.after["gammas"], edges, color=_BLUE, linewidth=1.5, label=[*run.afters][-1])
+    last.set_ylabel("Channels")
+    for axes in first:
+        counts = np.ma.masked_equal([epoch["gammas"] for epoch in run.epochs], 0)
+        mesh = axes.pcolormesh(edges, np.arange(len(counts) + 1) + 0.5, counts, cmap="viridis_r")
+        figure.colorbar(mesh, label="Channels")
+        axes.set_ylabel("Epoch, over all stages")
+        axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    name = f"threshold, {threshold:g}" if threshold else "near zero: under 0.01"
+    for axes in (last, *first):
+        place = max(threshold or 0.01, edges[0])
+        axes.axvline(place, color=_RED, linestyle="--", linewidth=1, label=name if axes is last else None)
+        axes.set(xscale="log", xlabel="|gamma|")
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    _legend(figure)
+    return figure
+
+
+def _masks(run: Run) -> Figure | None:
+    if not (masks := run.after.get("masks")):
+        return None
+    figure, axes = _rows([_label(name, number) for number, name in enumerate(masks)])
+    columns = np.arange(min(4096, 4 * max(map(len, masks.values()))))
+    rows = [(np.array(list(mask)) == "1")[columns * len(mask) // len(columns)] for mask in masks.values()]
+    colours, extent = ListedColormap(["#e9ebee", _BLUE]), (0, 1, len(rows) - 0.5, -0.5)
+    axes.imshow(rows, colours, aspect="auto", interpolation="nearest", vmin=0, vmax=1, extent=extent)
+    if len(rows) <= _MOST_NAMED:
+        axes.hlines(np.arange(len(rows)) - 0.5, 0, 1, "white", linewidth=1.5)
+    axes.set_xlabel("Output channels, first to last: blue stays, grey is cut")
+    axes.set_xticks([])
+    return figure
+
+
+def _widths(run: Run) -> Figure | None:
+    masks = {name: each["masks"] for name, each in run.afters.items() if "masks" in each}
+    kept = {name: [mask.count("1") for mask in layers.values()] for name, layers in masks.items()}
+    full = {name: len(mask) for name, mask in run.after.get("masks", {}).items()}
+    if cuts := [stage["widths"] for stage in run.stages if "widths" in stage and not masks]:
+        full = {name: old for name, (old, _) in cuts[0].items()}
+        kept = {"after": [new for _, new in cuts[-1].values()]}
+    if not full:
+        return None
+    figure, axes = _rows([_label(name, number) for number, name in enumerate(full)])
+    axes.barh(range(len(full)), list(full.values()), color=_GREY, label="before")
+    for number, (name, widths) in enumerate(kept.items(), 1):
+        axes.barh(
+            range(len(full)), widths, color=matplotlib.colormaps["Blues"](0.3 + 0.5 * number / len(kept)), label=name
+        )
+    axes.set_xlabel("Output channels")
+    axes.tick_params(labeltop=len(full) > 40)
+    axes.grid(axis="x", alpha=0.25)
+    _legend(figure)
+    return figure
+
+
+def _stages(run: Run) -> Figure | None:
+    if len(steps := run.steps) < 2:
+        return None
+    figure, axes = _rows([step.name for step in steps], 0.36)
+    series = (
+        ("validation", [step.validation for step in steps]),
+        (run.result["split"], [step.reported for step in steps]),
+    )
+    for shift, colour, (name, values) in zip((-0.2, 0.2), (_GREY, _BLUE), series, strict=True):
+        known = {row + shift: value for row, value in enumerate(values) if value is not None}
+        bars = axes.barh(list(known), list(known.values()), 0.38, color=colour, label=f"{name} images")
+        axes.bar_label(bars, fmt="{:.1%}", padding=3, size=8)
+    axes.set(xlim=(0, 1.07), xlabel="Accuracy")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    _legend(figure)
+    return figure
+
+
+def _tradeoff(run: Run, points: list[tuple[int, float, str]]) -> tuple[Figure, Axes]:
+    """Each point is a number of parameters, an accuracy and a note."""
+    figure = _figure(4.2)
+    axes = figure.subplots()
+    points = [(run.before["params"], run.before["accuracy"], "")] * run.starts_trained + points
+    compressions = [run.before["params"] / params for params, _, _ in points]
+    axes.plot(compressions, [accuracy for _, accuracy, _ in points], "o-", color=_BLUE)
+    for compression, (_, accuracy, note) in zip(compressions, points, strict=True):
+        axes.annotate(f"{accuracy:.1%}{note}", (compression, accuracy), (6, 4), textcoords="offset points", size=7.5)
+    axes.margins(y=0.25)
+    span = max(compressions) - 1
+    axes.set_xlim(1 - 0.05 * span, 1 + 1.2 * span)  # with room for the last note
+    axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.set_xlabel("Compression (parameters before / after)")
+    axes.set_ylabel(f"Accuracy on {run.result['images']:,} {run.result['split']} images")
+    axes.grid(alpha=0.25)
+    return figure, axes
+
+
+def _sweep(run: Run) -> Figure | None:
+    if not run.levels:
+        return None
+    note = "\n{params_removed:.0%} of parameters and\n{channels_removed:.0%} of channels removed"
+    figure, axes = _tradeoff(run, [(row["params"], row["accuracy"], note.format(**row)) for row in run.levels])
+    if judged := [row for row in run.levels if row["limit"] is not None]:
+        floors = [run.before["accuracy"] - row["limit"] / 100 for row in judged]
+        axes.plot([row["compression"] for row in judged], floors, "_", color=_RED, ms=22, label="acceptance limit")
+        _legend(figure)
+    return figure
+
+
+def _rounds(run: Run) -> Figure | None:
+    ends = {stage["params"]: stage for stage in run.result["stages"] if stage["params"] < run.before["params"]}
+    points = [(params, stage["accuracy"], f"\n{stage['name']}") for params, stage in ends.items()]
+    return _tradeoff(run, points)[0] if len(points) > 1 else None
+
+
+def _classes(run: Run) -> Figure | None:
+    if not (classes := run.classes):
+        return None
+    named = len(classes) <= _NAMED_CLASSES
+    if named:
+        figure, axes = _rows([_label(row["name"], row["number"]) for row in classes], 0.22)
+    else:
+        figure = _figure(3.6)
+        axes = figure.subplots()
+        axes.set_xlabel(f"The {len(classes):,} classes, from the least to the most accurate")
+    for name, colour in (("before", _GREY), ([*run.afters][-1], _BLUE)):
+        if name in classes[0]["accuracies"]:
+            places = [row["accuracies"][name] for row in classes], range(len(classes))
+            size = (9 if colour == _GREY else 5) if named else 2.5
+            axes.plot(*(places if named else places[::-1]), "o", color=colour, ms=size, label=name)
+    (axes.xaxis if named else axes.yaxis).set(major_formatter=PercentFormatter(1), label_text="Accuracy")
+    axes.grid(alpha=0.25)
+    _legend(figure)
+    return figure
+
+
+PLOTS: dict[str, Callable[[Run], Figure | None]] = {
+    "sweep": _sweep,
+    "rounds": _rounds,
+    "stages": _stages,
+    "curves": _curves,
+    "gammas": _gammas,
+    "widths": _widths,
+    "masks": _masks,
+    "classes": _classes,
+}
+
+
+def draw_all(run: Run) -> dict[str, bytes]:
+    """As PNGs, whatever style the user's matplotlibrc sets."""
+    drawn = {}
+    with matplotlib.style.context(["default", _STYLE]):
+        for name, draw in PLOTS.items():
+            if figure := draw(run):
+                figure.savefig(png := io.BytesIO(), format="png", metadata={"Software": MAKER})
+                drawn[name] = png.getvalue()
+    return drawn

@@ -1,0 +1,78 @@
+"""The end of a run: write the files, confirm the budget on them, and gather what the report shows."""
+
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from slimcut.errors import NothingCutError, UnreachableBudgetError
+from slimcut.graph.layers import layer_call
+from slimcut.graph.record import record_eval
+from slimcut.graph.trace import owner
+from slimcut.progress import log
+from slimcut.pruning.budget import Budget
+from slimcut.pruning.costs import METRICS, Cost
+from slimcut.pruning.plan import plan_of
+from slimcut.report.files import write_report
+from slimcut.training.sparsity import GAMMA_EDGES
+from slimcut.workflow.accept import Accepted, accept, with_latencies
+from slimcut.workflow.cutting import cut, pruner_for, record_cut
+from slimcut.workflow.job import Job
+
+_TRIMS = 2
+
+
+def deliver(job: Job, before: Accepted, model: nn.Module, budget: Budget, may_trim: bool) -> dict[str, Any]:
+    """The result's `before`, `after`, `budget` and `failure`.
+
+    Only the finished file shows which layers must stay in float and how fast it is. If that takes it over the budget,
+    it is cut a little further and refitted.
+    """
+    for trim in range(_TRIMS + 1):
+        files = job.folder.models[".safetensors"], job.folder.models[".onnx"]
+        after = accept(job, model, *files, f"after {trim} trims", job.exporter)
+        (old, new), confirmed = with_latencies(job, [before, after], budget)
+        cost = Cost(*(new[key] for key in METRICS))
+        over = bool(budget.limits) and confirmed.load(cost) > 1
+        failure = f"The result has {confirmed.describe(cost)}, over the budget of {confirmed.describe()}." * over
+        if not over or not may_trim or trim == _TRIMS:
+            break
+        log.info(f"{failure} Trimming it.")
+        slower = max(1, confirmed.loads(cost).get("latency_ms", 1))  # than when it was planned
+        tighter = Budget(
+            {key: limit / slower if key == "latency_ms" else limit for key, limit in budget.limits.items()}
+        )
+        request = job.recipe.prune.request(**tighter.as_arguments())
+        try:
+            stage = cut(job, pruner_for(job, model), request, f"trim {trim + 1}")
+        except (NothingCutError, UnreachableBudgetError):
+            break
+        record_cut(job, stage)
+        model = stage.model
+    new["masks"] = keep_masks(job, before.model, after.model)
+    return {"before": old, "after": new, "budget": confirmed.limits, "failure": failure or None}
+
+
+def keep_masks(job: Job, given: nn.Module, model: nn.Module) -> dict[str, str]:
+    """For each layer of the model as given, in forward order, a 1 for each output channel that stays and else a 0."""
+    masks = {}
+    for op in record_eval(given, job.example).ops:
+        if call := layer_call(op):
+            axis = 0 if call.depthwise else call.out_axis
+            earlier, now = (plan_of(each).axis(call.weight, axis) for each in (given, model))
+            positions = np.array(earlier.keep) if earlier else np.arange(op.outputs[0].shape[1])
+            stays = np.isin(positions, now.keep) if now else np.ones(len(positions), bool)
+            masks[owner(call.weight)] = "".join(map(str, stays.astype(int)))
+    return masks
+
+
+def conclude_with_report(job: Job, files: list[str], **figures: Any) -> dict[str, Any]:
+    counts = job.by_class()
+    result = job.conclude(
+        **figures,
+        classes=[{"name": name, "images": count} for name, count in zip(job.card.classes or (), counts, strict=True)],
+        gamma_edges=GAMMA_EDGES,
+        files=[str(job.folder.root / name) for name in (*files, "report.html")],
+    )
+    write_report(job.folder.root, job.folder.write)
+    return result
