@@ -18,6 +18,7 @@ from filelock import FileLock
 from torch import nn
 
 import slimcut
+import slimcut.workflow.finishing
 from slimcut.card import Card
 from slimcut.data.batches import Batches
 from slimcut.data.sources import open_data

@@ -9,6 +9,7 @@ from rich.table import Table
 
 from slimcut.units import format_count, format_duration, format_size
 
+_NAMED = 8
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "accuracy": ("Accuracy", "{:.2%}".format),
     "params": ("Parameters", format_count),
@@ -46,7 +47,8 @@ def _conditions(result: Mapping[str, Any], figures: Mapping[str, Any]) -> list[s
     if "fp32_accuracy" in figures:
         lines.append(f"In fp32, the same model scores {figures['fp32_accuracy']:.2%}.")
     if kept := figures.get("kept_in_float"):
-        lines.append(f"The ONNX file is {figures['precision']}. These stay fp32: {', '.join(kept)}.")
+        names = ", ".join([*kept][:_NAMED]) + f" and {len(kept) - _NAMED} more" * (len(kept) > _NAMED)
+        lines.append(f"The ONNX file is {figures['precision']}. These stay fp32: {names}.")
     if figures.get("precision") == "int8" and "safetensors_bytes" in figures:
         size = format_size(figures["safetensors_bytes"])
         lines.append(f"The size is the ONNX file's. The safetensors file stays fp32 and trainable, at {size}.")

@@ -4,6 +4,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -61,18 +62,18 @@ def timings(calls: Sequence[Callable[[], object]], rounds: int = 7, seconds: flo
     return [Timing(median, (low, high)) for low, median, high in quartiles]
 
 
-def torch_timing(model: nn.Module, example: Any, threads: int | None = None) -> Timing:
+def torch_timings(models: Sequence[nn.Module], example: Any, threads: int | None = None) -> list[Timing]:
     """Of one call in eval mode, on the example's device."""
-    model, usual = copy_with(model, {}, share=True).eval(), torch.get_num_threads()
 
-    def run() -> None:
+    def run(model: nn.Module) -> None:
         call(model, example)
         if not next(tensors_in(example)).is_cpu:
             torch.accelerator.synchronize()
 
+    usual = torch.get_num_threads()
     torch.set_num_threads(threads or usual)
     try:
         with torch.no_grad():
-            return timings([run], rounds=3, seconds=0.04)[0]
+            return timings([partial(run, copy_with(model, {}, share=True).eval()) for model in models])
     finally:
         torch.set_num_threads(usual)

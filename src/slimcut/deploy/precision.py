@@ -69,7 +69,9 @@ def export(model: nn.Module, example: Any, target: Target, keep: Collection[str]
 
         log.info(f"Comparing {target.precision} with the model, to find any layers that must stay fp32...")
         faults = at_fault(sizes, harm, _TOLERANCES[target.precision])
-    kept |= {layers[node][0]: f"in {target.precision} it changes the outputs too much" for node in faults}
+    kept |= {
+        layers[node][0]: f"in {target.precision} it changes the outputs too much" for node in sizes if node in faults
+    }
     lowered = sizes.keys() - set(faults)
     if not any(sizes[node] for node in lowered):
         raise SlimcutError(f"No layer with weights can be {target.precision}: all are kept in fp32. Export as fp32.")

@@ -172,10 +172,10 @@ def _tradeoff(run: Run, points: list[tuple[int, float, str]]) -> tuple[Figure, A
     compressions = [run.before["params"] / params for params, _, _ in points]
     axes.plot(compressions, [accuracy for _, accuracy, _ in points], "o-", color=_BLUE)
     for compression, (_, accuracy, note) in zip(compressions, points, strict=True):
-        axes.annotate(f"{accuracy:.1%}{note}", (compression, accuracy), (6, 4), textcoords="offset points", size=7.5)
+        axes.annotate(f"{accuracy:.1%}{note}", (compression, accuracy), (13, 2), textcoords="offset points", size=7.5)
     axes.margins(y=0.25)
     span = max(compressions) - 1
-    axes.set_xlim(1 - 0.05 * span, 1 + 1.2 * span)  # with room for the last note
+    axes.set_xlim(1 - 0.05 * span, 1 + 1.27 * span)  # with room for the last note
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
     axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel("Compression (parameters before / after)")

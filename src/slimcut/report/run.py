@@ -78,9 +78,14 @@ class Run:
         for name, each in self.afters.items():
             if self.levels:
                 steps.append(Step(f"{name}: just cut", each["val_accuracy_right_after_cut"], None))
-                steps.append(Step(f"{name}: recovered", each.get("val_accuracy_recovered"), None))
+                if each["recovery"] != "none":
+                    steps.append(Step(f"{name}: recovered", each["val_accuracy_recovered"], None))
             if "onnx_bytes" in each:
-                exported = f"{name}: exported" if self.levels else f"exported as {each.get('precision', 'fp32')}"
+                exported = (
+                    f"{name}: {'fine-tuned, ' * ('epochs' in each)}exported"
+                    if self.levels
+                    else f"exported as {each.get('precision', 'fp32')}"
+                )
                 steps.append(Step(exported, each.get("val_accuracy"), each["accuracy"]))
         return steps
 

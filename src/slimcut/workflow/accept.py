@@ -6,12 +6,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
 from torch import nn
 
 from slimcut.data.batches import Mixed
 from slimcut.deploy.files import write_atomically
-from slimcut.deploy.measure import accuracy, right_answers, torch_timing
+from slimcut.deploy.measure import accuracy, right_answers, torch_timings
 from slimcut.deploy.onnx_file import require_same_outputs
 from slimcut.deploy.runtime import OnnxModel
 from slimcut.deploy.target import Target
@@ -88,12 +87,9 @@ def with_latencies(job: Job, models: Sequence[Accepted], budget: Budget) -> tupl
         drift = times[-1 if lowered else 0].median / exporter.uncut_ms
         budget = Budget({**budget.limits, "latency_ms": drift * budget.limits["latency_ms"]})
     job.figures["latency"] = {"runtime": "ONNX Runtime", "batch": len(inputs[0]), "threads": exporter.threads}
-
-    def in_torch(model: nn.Module) -> float:
-        return torch_timing(model, torch.cat(list(inputs)), exporter.threads).median
-
+    in_torch = torch_timings([each.model for each in models], inputs[0], exporter.threads)
     figures = [
-        {**each.figures, **time.figures(), "torch_latency_ms": in_torch(each.model)}
-        for each, time in zip(models, times, strict=False)
+        {**each.figures, **time.figures(), "torch_latency_ms": other.median}
+        for each, time, other in zip(models, times[: len(models)], in_torch, strict=True)
     ]
     return figures, budget

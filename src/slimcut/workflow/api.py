@@ -11,7 +11,7 @@ from torch import nn
 
 from slimcut.card import card_of, with_card
 from slimcut.deploy.files import write_atomically
-from slimcut.deploy.measure import torch_timing
+from slimcut.deploy.measure import torch_timings
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.graph.state import copy_with
@@ -66,7 +66,7 @@ class Measurement:
 def measure(model: nn.Module, example: Any) -> Measurement:
     size = len(to_bytes(_described(model, {})))
     macs = macs_on(copy_with(model, {}, share=True).eval(), example)
-    return Measurement(count_params(model), macs, size, torch_timing(model, example).median)
+    return Measurement(count_params(model), macs, size, torch_timings([model], example)[0].median)
 
 
 def _described(model: nn.Module, preprocessing: dict[str, Any]) -> nn.Module:

@@ -11,7 +11,7 @@ from slimcut.card import card_of
 from slimcut.data.batches import Batches
 from slimcut.data.sources import DEMO_DATA, open_data
 from slimcut.deploy.files import write_atomically
-from slimcut.deploy.measure import accuracy, timings, torch_timing
+from slimcut.deploy.measure import accuracy, timings, torch_timings
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.graph.layout import best_device
@@ -95,7 +95,7 @@ def evaluate(options: ModelOptions, data: str, target: Target) -> dict[str, Any]
             "params": count_params(model),
             "macs": macs_on(model, example),
             "bytes": path.stat().st_size if options.is_saved_file else len(to_bytes(model)),
-            **torch_timing(model, example, threads).figures(),
+            **torch_timings([model], example, threads)[0].figures(),
             "runtime": "PyTorch",
         }
     conditions = {"runtime": figures["runtime"], "batch": target.latency_batch, "threads": threads}
@@ -112,8 +112,8 @@ def export(options: ModelOptions, data: str | None, out: Path, overwrite: bool, 
     folder = RunFolder(out, (".onnx",))
     paths = [path := folder.models[".onnx"]]
     if target.precision == "fp16":
-        is_input = path.with_suffix(".safetensors").resolve() in _inputs(options)
-        paths.append(path.with_suffix(".fp16.safetensors" if is_input else ".safetensors"))
+        taken = folder.single or path.with_suffix(".safetensors").resolve() in _inputs(options)
+        paths.append(path.with_suffix(".fp16.safetensors" if taken else ".safetensors"))
     require_replaceable(paths, overwrite)
     model = open_model(options)
     dataset = open_data(data, card_of(model).classes) if data else open_data(DEMO_DATA)
