@@ -33,7 +33,7 @@ def cuts(contest: Contest) -> dict[str, torch.nn.Module]:
         for name, pruner in pruners.items():
             models[f"{name}, {share:.0%}"] = pruner.cut(Request(max_macs=f"{share:.0%}")).model
         for round_to in (None, 8):
-            rival = contest.cut_to("group magnitude", False, "macs", share, round_to)
+            rival = contest.cuts_around("group magnitude", False, "macs", share, round_to)[1]
             models[f"Torch-Pruning, round_to={round_to}, {share:.0%}"] = rival
     return models
 
@@ -42,7 +42,7 @@ if __name__ == "__main__":
     contest = Contest(sys.argv[1], None, sys.argv[2])
     models = cuts(contest)
     exporter = Exporter(contest.model, contest.example, Target())
-    runtimes = [OnnxModel(exporter.exported(model, None)) for model in models.values()]
+    runtimes = [OnnxModel(exporter.exported(model, None).content) for model in models.values()]
     times = timings([partial(runtime, contest.example) for runtime in runtimes], ROUNDS)
     for (name, model), time in zip(models.items(), times, strict=True):
         spread = "{:.2f} to {:.2f}".format(*time.quartiles)

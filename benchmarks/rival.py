@@ -76,18 +76,18 @@ class Contest:
         size = count_params if metric == "params" else lambda each: macs_on(each, self.example)
         return size(model) / size(self.model)
 
-    def cut_to(
+    def cuts_around(
         self, criterion: str, everywhere: bool, metric: str, left: float, round_to: int | None = None
-    ) -> nn.Module:
-        """The deepest cut that is still at or above the budget, which favours it."""
-        low, high, best = 0.0, 0.9, self.model
+    ) -> tuple[nn.Module, nn.Module]:
+        """The nearest cut at or above the budget, which favours its accuracy, and under it, which favours its speed."""
+        low, high, above, under = 0.0, 0.9, self.model, self.model
         for _ in range(8):
             model = self.cut(criterion, (low + high) / 2, everywhere, round_to)
             if self.share(model, metric) >= left:
-                low, best = (low + high) / 2, model
+                low, above = (low + high) / 2, model
             else:
-                high = (low + high) / 2
-        return best
+                high, under = (low + high) / 2, model
+        return above, under
 
     def recalibrated(self, model: nn.Module, count: int) -> nn.Module:
         model = copy.deepcopy(model).to(memory_format=torch.channels_last)
@@ -113,7 +113,7 @@ if __name__ == "__main__":
     for left in given.left:
         for criteria in [list(CRITERIA)] if given.best_only else [[each] for each in CRITERIA]:
             cuts = {
-                f"{criterion}, {scope}": contest.cut_to(criterion, scope == "global", given.metric, left)
+                f"{criterion}, {scope}": contest.cuts_around(criterion, scope == "global", given.metric, left)[0]
                 for criterion in criteria
                 for scope in ("global", "layer")
             }

@@ -82,7 +82,7 @@ def test_streaming_serves_what_memory_does(folders, monkeypatch):
     for limit in (batches.MEMORY_LIMIT, 0):
         monkeypatch.setattr(batches, "MEMORY_LIMIT", limit)
         source = Batches(images, CARD)
-        assert source.streams == (limit == 0)
+        assert (source._pixels is None) == (limit == 0)
         torch.manual_seed(0)
         served.append(joined(source.shuffled(64, flip=True, shift=0.125)) + joined(source.in_order()))
     assert all(map(torch.equal, *served))

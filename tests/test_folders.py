@@ -161,7 +161,6 @@ def png_header(width, height):
     return b"\x89PNG\r\n\x1a\n" + b"".join(framed)
 
 
-@pytest.mark.filterwarnings("ignore:Image size")
 @pytest.mark.parametrize("limit", [0, 10**9], ids=["streamed", "in memory"])
 def test_unreadable_images_are_all_named_and_counted_before_training(cli, copied, tmp_path, monkeypatch, limit):
     monkeypatch.setattr(batches, "MEMORY_LIMIT", limit)
@@ -171,14 +170,14 @@ def test_unreadable_images_are_all_named_and_counted_before_training(cli, copied
         "train/Sneaker/truncated.png": whole[:100],
         "test/Bag/empty.png": b"",
         "test/Bag/phone.HEIC": b"\0\0\0\x18ftypheic",
-        "test/Trouser/huge.png": png_header(13_350, 13_350),
+        "test/Trouser/huge.png": png_header(16_000, 16_000),
     }
     for name, content in bad.items():
         (copied / name).write_bytes(content)
     (copied / "train" / "Bag" / "gone.png").symlink_to(tmp_path / "nowhere")
     message = cli("run", SMALL, "--data", copied, "--ratio", 0.5, "--out", tmp_path / "out", status=2).stderr
     assert "Cannot read 6 images" in message
-    assert all(name in message for name in (*bad, "gone.png", "over the limit of 178,000,000"))
+    assert all(name in message for name in (*bad, "gone.png", "over the limit of 250,000,000"))
     assert not (tmp_path / "out").exists()
 
 

@@ -48,6 +48,9 @@ def _execute(
     leads = os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
     if not leads and not is_job:
         return
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = None  # slimcut has its own limit, and Pillow's is under what some cameras take
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.INFO if leads else logging.ERROR)
     try:

@@ -46,10 +46,6 @@ class Batches:
     def __len__(self) -> int:
         return len(self._images)
 
-    @property
-    def streams(self) -> bool:
-        return self._pixels is None
-
     def in_order(self, order: torch.Tensor | None = None) -> Iterator[Batch]:
         """Every image once, unchanged."""
         order = torch.arange(len(self)) if order is None else order

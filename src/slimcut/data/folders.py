@@ -17,6 +17,7 @@ _SPLITS = {
     **dict.fromkeys(("val", "valid", "validation"), "val"),
     **dict.fromkeys(("test", "testing"), "test"),
 }
+_SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(_SPLITS)})(set)?(?![a-z])", re.IGNORECASE)
 _EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".pgm", ".avif"),
     *(".heic", ".heif"),  # Pillow cannot read these, and they should be named rather than passed over
@@ -59,7 +60,7 @@ def _find_splits(root: Path) -> dict[str, _Classes]:
     # "train" and "valid" are also names of classes, but a class has no classes inside it.
     if not named or (len(named) < len(folders) and not any(map(_classes_in, named))):
         for each in folders:
-            if re.search(r"(?i)(?<![a-z])(train|test|val)", each.name) and not _own_images(each):
+            if _SPLIT_WORD.search(each.name) and not _own_images(each):
                 raise SlimcutError(f"{each} could be a split or a class. Call splits train, val and test.")
         if not folders:
             raise SlimcutError(f"{root} holds no class folders with images, such as {root / 'train/cat/1.jpg'}.")

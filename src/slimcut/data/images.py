@@ -17,7 +17,7 @@ from PIL import Image, ImageOps
 from slimcut.card import Card
 from slimcut.errors import SlimcutError, first_line
 
-MOST_PIXELS = 178_000_000  # just under where Pillow itself refuses a file
+MOST_PIXELS = 250_000_000  # the largest phone cameras take 200 million
 _NAMED = 10
 
 Picture = str | NDArray[np.uint8]

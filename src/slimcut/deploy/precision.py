@@ -27,7 +27,7 @@ _TOLERANCES = {"fp16": 0.001, "int8": 0.015}  # of `distance`, for one sample
 @dataclass(frozen=True)
 class Export:
     content: bytes
-    kept: Mapping[str, str]  # the layers that had to stay float32, with the reason
+    kept: Mapping[str, str]  # the layers that stay float32, with the reason
 
 
 def export(model: nn.Module, example: Any, target: Target, keep: Collection[str], data: Calibration | None) -> Export:

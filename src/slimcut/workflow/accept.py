@@ -36,7 +36,8 @@ def accept(job: Job, model: nn.Module, saved: Path, exported: Path, name: str, e
     """Write both files. The ONNX file is exported from the reloaded model, so its accuracy vouches for the two."""
     write_atomically(saved, exporter.saved(model))
     reloaded = load(saved, job.uncut)
-    write_atomically(exported, exporter.exported(reloaded, Mixed(job.training, job.order.seed)))
+    export = exporter.exported(reloaded, Mixed(job.training, job.order.seed))
+    write_atomically(exported, export.content)
     runtime, precision = OnnxModel(exported, exporter.threads), exporter.target.precision
     if precision == "fp32":
         require_same_outputs(model.eval(), runtime, next(job.validation.in_order())[0])
@@ -58,7 +59,7 @@ def accept(job: Job, model: nn.Module, saved: Path, exported: Path, name: str, e
         "bytes": exporter.counted(*sizes.values()),
         **sizes,
         "precision": precision,
-        "kept_in_float": dict(exporter.kept),
+        "kept_in_float": export.kept,
         "gammas": gamma_histogram(reloaded),
     }
     lost = 100 * (figures.get("fp32_accuracy", 0) - figures["accuracy"])

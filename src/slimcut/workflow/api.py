@@ -1,6 +1,5 @@
 """The Python verbs that need more than one layer of the package."""
 
-import copy
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -48,6 +47,7 @@ def prune(
     request = Request(
         max_size, max_params, max_macs, ratio, threshold, scope, protect, round_to, criterion, recovery, max_latency
     )
+    _require_module(model)
     exporter = Exporter(model, example, Target(precision), onnx_optional=True)
     pruner = Pruner(model, example, data, calibration, unused, exporter.gauge)
     if max_latency is not None:
@@ -64,16 +64,15 @@ class Measurement:
 
 
 def measure(model: nn.Module, example: Any) -> Measurement:
-    size = len(to_bytes(_described(model, {})))
+    _require_module(model)
+    size = len(to_bytes(model))
     macs = macs_on(copy_with(model, {}, share=True).eval(), example)
     return Measurement(count_params(model), macs, size, torch_timings([model], example)[0].median)
 
 
-def _described(model: nn.Module, preprocessing: dict[str, Any]) -> nn.Module:
-    """The keywords go over what the model carries."""
+def _require_module(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise SlimcutError(f"Expected a torch.nn.Module, such as result.model, not {type(model).__name__}.")
-    return with_card(copy.copy(model), updated(card_of(model), preprocessing))
 
 
 def save(
@@ -85,10 +84,11 @@ def save(
     **preprocessing: Any,
 ) -> None:
     """Write the model, cut or not, as one safetensors file. The other keywords describe its classes and input."""
-    model, target = _described(model, preprocessing), Target(precision, keep_float=keep_float)
+    _require_module(model)
+    target = Target(precision, keep_float=keep_float)
     if target.precision == "int8":
         raise SlimcutError("A safetensors file stays trainable, so it is fp32 or fp16. Use export_onnx for int8.")
-    write_atomically(Path(path), Exporter(model, None, target).saved(model))
+    write_atomically(Path(path), Exporter(model, None, target).saved(model, **preprocessing))
 
 
 def export_onnx(
@@ -106,12 +106,14 @@ def export_onnx(
 
     Returns the layers that stay float32, with the reasons. The other keywords are those of `save`.
     """
-    model, target = _described(model, preprocessing), Target(precision, symmetric, keep_float)
+    _require_module(model)
+    model = with_card(copy_with(model, {}, share=True), updated(card_of(model), preprocessing))
+    target = Target(precision, symmetric, keep_float)
     if target.precision == "int8" and data is None:
         raise SlimcutError("int8 is calibrated on real inputs. Pass `data`: some batches of training samples.")
-    exporter = Exporter(model, example, target)
-    write_atomically(Path(path), exporter.exported(model, data))
-    return exporter.kept
+    export = Exporter(model, example, target).exported(model, data)
+    write_atomically(Path(path), export.content)
+    return dict(export.kept)
 
 
 def create_model(name: str, *, pretrained: bool = False, weights: str | PathLike[str] | None = None) -> nn.Module:

@@ -19,7 +19,7 @@ _SCORING, _REFIT = 1.2, 1.5  # likewise
 _CUTS_SHARE, _LEAST_CALIBRATION = 0.3, 128  # of the whole time; images
 _MARGIN = 0.01  # of the whole time, for a machine that gets busier
 _LEAST = 1.0  # seconds that a stage gets, however late the run is
-_CLOSING = 6.0  # seconds to time the models and write the result and the report
+_CLOSING, _TIMED_CALLS = 6.0, 150  # seconds to write the report and time small models; calls to time large ones
 
 
 def epoch_seconds(job: Job, model: nn.Module, schedule: Schedule) -> float:
@@ -75,7 +75,13 @@ class Clock:
         )
         lowered = self.job.recipe.deploy.precision != "fp32"  # it is calibrated, and scored in PyTorch too
         export = 1.5 * self.export + stage + lowered * (stage + self.scoring(self.job.calibration))
-        return _CLOSING + stage + rounds * (cut + stage) + exports * export
+        return (
+            _CLOSING
+            + self.scoring(_TIMED_CALLS * self.job.recipe.deploy.latency_batch)
+            + stage
+            + rounds * (cut + stage)
+            + exports * export
+        )
 
     def allot(self, share: float, rounds: int, exports: int) -> float | None:
         """Seconds for the next stage: its share of what is left for training."""

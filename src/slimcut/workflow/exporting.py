@@ -1,7 +1,7 @@
 """Write, weigh and time models as the files that they will be deployed as."""
 
 import difflib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from slimcut.deploy.checkpoint import serialise
 from slimcut.deploy.layer_times import layer_times
 from slimcut.deploy.measure import Timing, timings
 from slimcut.deploy.onnx_file import inputs_of
-from slimcut.deploy.precision import export
+from slimcut.deploy.precision import Export, export
 from slimcut.deploy.runtime import OnnxModel
 from slimcut.deploy.target import WEIGHT_BYTES, Target
 from slimcut.errors import ExportError, SlimcutError
@@ -24,29 +24,21 @@ from slimcut.models.heads import find_heads
 from slimcut.models.identify import identify
 from slimcut.pruning.calibration import Calibration, default_samples
 from slimcut.pruning.costs import Gauge, LayerTime, count_params
+from slimcut.workflow.store import updated
 
 _HEAD_SHARE = 0.05  # of the parameters: a larger head would take much of what a lower precision saves
 _FEWEST_SAMPLES = 64
 _CAREFUL_ROUNDS = 30
 
 
-def kept_in_float(model: nn.Module, example: Any, target: Target) -> dict[str, str]:
-    """The layers that stay float32 whatever the data shows, each with its reason."""
-    if target.precision == "fp32":
-        return {}
-    if any(each.is_floating_point() and each.dtype != torch.float32 for each in model.parameters()):
-        raise SlimcutError(f"{target.precision} files are made from a float32 model. Call model.float() first.")
-    layers = {owner(name): each.numel() for name, each in model.named_parameters() if each.ndim > 1}
-    heads = find_heads(model, example) if example is not None else list(layers)[-1:]
-    small = (name for name in heads if layers.get(name, 0) <= _HEAD_SHARE * count_params(model))
-    kept = dict.fromkeys(small, "it is the last layer")
-    for pattern in target.keep_float:
+def _named_layers(model: nn.Module, patterns: Iterable[str]) -> Iterator[str]:
+    layers = [owner(name) for name, each in model.named_parameters() if each.ndim > 1]
+    for pattern in patterns:
         found = [name for name in layers if pattern and (within(name, pattern) or fnmatchcase(name, pattern))]
         if not found:
             nearest = ", ".join(difflib.get_close_matches(pattern, layers, 3, 0))
             raise SlimcutError(f"The model has no layer called {pattern!r} to keep. The nearest names are {nearest}.")
-        kept |= dict.fromkeys(found, "it was named")
-    return kept
+        yield from found
 
 
 class Exporter:
@@ -58,16 +50,30 @@ class Exporter:
     def __init__(self, model: nn.Module, example: Any, target: Target, onnx_optional: bool = False) -> None:
         """With `onnx_optional`, a model that ONNX cannot hold has the size of the only file there can be."""
         self.target, self._example, self._onnx_optional = target, example, onnx_optional
-        self.kept = kept_in_float(model, example, target)
+        self.kept: dict[str, str] = {}  # with the reasons
+        self._heads: list[str] = []
+        if target.precision != "fp32":
+            if any(each.is_floating_point() and each.dtype != torch.float32 for each in model.parameters()):
+                raise SlimcutError(f"{target.precision} files are made from a float32 model. Call model.float() first.")
+            self.kept = dict.fromkeys(_named_layers(model, target.keep_float), "it was named")
+            last = [owner(name) for name, each in model.named_parameters() if each.ndim > 1][-1:]
+            self._heads = last if example is None else find_heads(model, example)
         self.threads = target.latency_threads or torch.get_num_threads()
         self.uncut: OnnxModel | None = None
         self.uncut_ms = 0.0
 
-    def saved(self, model: nn.Module) -> bytes:
+    def _kept_in(self, model: nn.Module) -> dict[str, str]:
+        """A head's share is judged on the model at hand, so that a cut is planned as it will later be written."""
+        most = _HEAD_SHARE * count_params(model)
+        small = (name for name in self._heads if count_params(model.get_submodule(name)) <= most)
+        return dict.fromkeys(small, "it is the last layer") | self.kept
+
+    def saved(self, model: nn.Module, **preprocessing: Any) -> bytes:
         """The safetensors file. Only fp16 changes it, and BatchNorm and biases stay float32."""
         weights = model.named_parameters() if self.target.precision == "fp16" else ()
-        halved = {name for name, each in weights if each.ndim > 1 and owner(name) not in self.kept and fp16.fits(each)}
-        return serialise(model, identify(model), halved)
+        kept = self._kept_in(model)
+        halved = {name for name, each in weights if each.ndim > 1 and owner(name) not in kept and fp16.fits(each)}
+        return serialise(model, updated(identify(model), preprocessing), halved)
 
     @property
     def samples(self) -> int:
@@ -78,17 +84,17 @@ class Exporter:
             else max(_FEWEST_SAMPLES, default_samples(self._example) // 4)
         )
 
-    def exported(self, model: nn.Module, data: Iterable[Any] | None) -> bytes:
+    def exported(self, model: nn.Module, data: Iterable[Any] | None) -> Export:
         """The ONNX file, calibrated and compared with the model on `data`, or else on the example."""
         if data is None and self.target.precision == "fp32":
-            return self._stand_in(model)
+            return Export(self._stand_in(model), {})
         calibration = Calibration([self._example] if data is None else data, self._example, self.samples)
-        result = export(model, self._example, self.target, self.kept, calibration)
+        result = export(model, self._example, self.target, self._kept_in(model), calibration)
         self.kept |= result.kept
-        return result.content
+        return Export(result.content, self._kept_in(model))
 
     def _stand_in(self, model: nn.Module) -> bytes:
-        return export(model, self._example, self.target, self.kept, None).content
+        return export(model, self._example, self.target, self._kept_in(model), None).content
 
     def counted(self, saved: int, exported: int) -> int:
         """What a size budget counts of the two files' sizes."""

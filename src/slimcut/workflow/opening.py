@@ -63,7 +63,7 @@ def require_skill(job: Job) -> None:
         if not job.near_chance(accuracy - errors * math.sqrt(chance * (1 - chance) / len(right))):
             return
     card, options = job.card, job.order.model
-    found = f"The model gets {accuracy:.1%} of {len(right):,} {job.split} images right before any cut, which is near chance."
+    found = f"Before any cut, the model scores {accuracy:.1%} on {len(right):,} {job.split} images: near chance."
     if not (options.weights or options.pretrained or has_statistics(job.model)):  # it may simply be untrained
         return job.warn(found)
     raise SlimcutError(

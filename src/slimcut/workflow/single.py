@@ -125,8 +125,8 @@ def export(options: ModelOptions, data: str | None, out: Path, overwrite: bool, 
     card, pool = card_of(model), dataset.train or dataset.reported[1]
     exporter = Exporter(model, example_for(card), target)
     drawn = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))[: exporter.samples * 9 // 8]
-    contents = [exporter.exported(model, Batches(pool.subset(drawn), card).in_order())]
-    contents += [exporter.saved(model) for _ in paths[1:]]
+    exported = exporter.exported(model, Batches(pool.subset(drawn), card).in_order())
+    contents = [exported.content, *(exporter.saved(model) for _ in paths[1:])]
     with Journal(folder.journal, 0).borrowed():
         require_replaceable(paths, overwrite)
         for each, content in zip(paths, contents, strict=True):
@@ -142,7 +142,7 @@ def export(options: ModelOptions, data: str | None, out: Path, overwrite: bool, 
         "params": count_params(model),
         "macs": macs_on(model, example_for(card)),
         "precision": target.precision,
-        "kept_in_float": exporter.kept,
+        "kept_in_float": exported.kept,
         **figures,
     }
 
