@@ -3,7 +3,7 @@
 python -m benchmarks.large_folder SCRATCH_FOLDER
 
 The folders have no split, which is the slower case, and are made on the first run: the larger takes about 2 GB.
-Start-up ends when the first training stage is announced.
+Both are read from disk, not from the page cache. Start-up ends when the first training stage is announced.
 """
 
 import os
@@ -27,6 +27,14 @@ def make(folder: Path, count: int) -> None:
             Image.fromarray(pixels).resize((32, 32)).save(folder / str(label) / f"{number}.jpg")
 
 
+def uncache(folder: Path) -> None:
+    """Or the small folder would be read from memory and the large one from disk."""
+    os.sync()
+    for path in folder.glob("*/*"):
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
 def measure(folder: Path) -> None:
     arguments = ["train", "vgg:8,M,16", "--data", folder, "--epochs", "1", "--out", f"{folder}-out", "--overwrite"]
     start = time.monotonic()
@@ -37,9 +45,7 @@ def measure(folder: Path) -> None:
     _, status, usage = os.wait4(process.pid, 0)
     assert status == 0
     memory = usage.ru_maxrss * 1024 / 1e9  # KiB on Linux
-    print(
-        f"{folder.name}: start-up {ready:.0f} s, with one epoch {time.monotonic() - start:.0f} s, peak {memory:.2f} GB"
-    )
+    print(f"{folder.name}: start-up {ready:.0f} s, peak over one epoch {memory:.2f} GB", flush=True)
 
 
 if __name__ == "__main__":
@@ -47,4 +53,5 @@ if __name__ == "__main__":
         folder = Path(sys.argv[1], str(count))
         if not folder.exists():
             make(folder, count)
+        uncache(folder)
         measure(folder)

@@ -13,6 +13,7 @@ from slimcut.deploy import measure
 from slimcut.deploy.layer_times import _time, layer_times
 from slimcut.deploy.runtime import OnnxModel
 from slimcut.graph.record import record_eval
+from slimcut.workflow import run
 from tests.conftest import QUICK, SMALL
 from tests.oracles import enliven
 
@@ -112,14 +113,23 @@ def test_training_straight_to_a_latency_budget(cli, clock, folders, tmp_path):
 @pytest.mark.parametrize(("budget", "status"), [("60%", 0), ("15ms", 1)])
 def test_the_budget_is_confirmed_on_the_file(cli, clock, trained_file, folders, tmp_path, monkeypatch, budget, status):
     """The machine becomes far slower after the plan. A share is unaffected, and a time can no longer be met."""
-    from slimcut.workflow import run
-
     deliver = run.deliver
     monkeypatch.setattr(run, "deliver", lambda *given, **named: clock.update(pace=20) or deliver(*given, **named))
     arguments = ("--data", folders, "--max-latency", budget, "--time", 0, "--out", tmp_path, "--json")
     result = cli("run", trained_file, *arguments, status=status).json
     assert (result["after"]["latency_ms"] <= result["budget"]["latency_ms"]) == result["met"] == (status == 0)
     assert ("is not met" in (tmp_path / "report.html").read_text()) == bool(status)
+
+
+def test_a_file_that_is_a_little_slower_than_planned_is_trimmed(
+    cli, clock, trained_file, folders, tmp_path, monkeypatch
+):
+    deliver = run.deliver
+    monkeypatch.setattr(run, "deliver", lambda *given, **named: clock.update(pace=1.2) or deliver(*given, **named))
+    arguments = ("--data", folders, "--max-latency", "18ms", "--time", 0, "--out", tmp_path, "--json")
+    result = cli("run", trained_file, *arguments).json
+    assert result["stages"][-1]["name"] == "trim 1"
+    assert 1.2 * milliseconds(tmp_path / "model.onnx") <= 18
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,12 @@ def test_the_report_is_rebuilt_from_the_json_alone(cli, finished, out):
     assert (out / "report.html").read_bytes() == (finished[0] / "report.html").read_bytes()
 
 
+def test_a_single_stage_gets_a_report_on_request(cli, trained_file, folders, tmp_path):
+    cli("prune", trained_file, "--data", folders, "--ratio", 0.5, "--out", tmp_path)
+    cli("report", tmp_path)
+    assert {path.stem for path in (tmp_path / "plots").iterdir()} == {"stages", "widths"}
+
+
 def test_a_run_folder_that_recorded_less_still_gets_a_report(cli, tmp_path):
     out = shutil.copytree(Path(__file__).parent / "fixtures" / "run-0.1", tmp_path / "out")
     cli("report", out)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from slimcut.data.images import Images, fingerprint, shorter_side
+from slimcut.data.images import Images, shorter_side
 from slimcut.errors import SlimcutError
 
 _VALIDATION_SHARE, _VALIDATION_MOST = 0.1, 2000
@@ -61,13 +61,14 @@ class Dataset:
 
 def _hold_out(images: Images, count: int) -> tuple[Images, Images] | None:
     """The rest, and about `count` images. Identical files stay together, and a class's only image is never taken."""
-    contents = np.fromiter(map(fingerprint, images.pictures), np.int64, len(images))
-    firsts = np.sort(np.unique(contents, return_index=True)[1])
+    images = images.fingerprinted()
+    assert images.fingerprints is not None
+    firsts = np.sort(np.unique(images.fingerprints, return_index=True)[1])
     labels = images.labels.numpy()[firsts]
     candidates = firsts[np.bincount(labels)[labels] > 1]
     if not len(candidates):
         return None
-    return _spaced(images, candidates, count * len(candidates) // len(images), contents)
+    return _spaced(images, candidates, count * len(candidates) // len(images), images.fingerprints)
 
 
 def _spaced(

@@ -40,15 +40,22 @@ class UnreadableImagesError(SlimcutError):
 class Images:
     pictures: Sequence[Picture]
     labels: torch.Tensor
+    fingerprints: NDArray[np.int64] | None = None  # once they are known
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def subset(self, indices: torch.Tensor) -> "Images":
-        return Images([self.pictures[index] for index in indices.tolist()], self.labels[indices])
+        known = None if self.fingerprints is None else self.fingerprints[indices.cpu().numpy()]
+        return Images([self.pictures[index] for index in indices.tolist()], self.labels[indices], known)
+
+    def fingerprinted(self) -> "Images":
+        if self.fingerprints is not None:
+            return self
+        return Images(self.pictures, self.labels, np.fromiter(map(_fingerprint, self.pictures), np.int64, len(self)))
 
 
-def fingerprint(picture: Picture) -> int:
+def _fingerprint(picture: Picture) -> int:
     """64 bits that are the same for identical files. One that cannot be read goes by its path, and is named later."""
     try:
         content = Path(picture).read_bytes() if isinstance(picture, str) else picture.tobytes()
@@ -58,7 +65,7 @@ def fingerprint(picture: Picture) -> int:
 
 
 def _open(picture: Picture) -> Image.Image:
-    image = Image.open(Path(picture)) if isinstance(picture, str) else Image.fromarray(picture)
+    image = Image.open(picture) if isinstance(picture, str) else Image.fromarray(picture)
     if image.width * image.height > MOST_PIXELS:
         image.close()
         raise ValueError(f"{image.width:,} by {image.height:,} pixels is over the limit of {MOST_PIXELS:,}")

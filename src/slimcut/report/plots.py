@@ -150,13 +150,14 @@ def _stages(run: Run) -> Figure | None:
     if len(steps := run.steps) < 2:
         return None
     figure, axes = _rows([step.name for step in steps], 0.36)
+    split = run.result["split"]
     series = (
-        ("validation", [step.validation for step in steps]),
-        (run.result["split"], [step.reported for step in steps]),
+        ("validation images" + " (held out of train/)" * (split == "val"), [step.validation for step in steps]),
+        (f"{split} images", [step.reported for step in steps]),
     )
     for shift, colour, (name, values) in zip((-0.2, 0.2), (_GREY, _BLUE), series, strict=True):
         known = {row + shift: value for row, value in enumerate(values) if value is not None}
-        bars = axes.barh(list(known), list(known.values()), 0.38, color=colour, label=f"{name} images")
+        bars = axes.barh(list(known), list(known.values()), 0.38, color=colour, label=name)
         axes.bar_label(bars, fmt="{:.1%}", padding=3, size=8)
     axes.set(xlim=(0, 1.07), xlabel="Accuracy")
     axes.xaxis.set_major_formatter(PercentFormatter(1))

@@ -84,7 +84,7 @@ def with_latencies(job: Job, models: Sequence[Accepted], budget: Budget) -> tupl
     inputs = exporter.timed_inputs(job.model)
     lowered = [exporter.uncut] if exporter.uncut and exporter.target.precision != "fp32" else []
     times = exporter.timings([*(each.runtime for each in models), *lowered], inputs)
-    if is_relative(job.recipe.prune.max_latency):
+    if budget.limits and is_relative(job.recipe.prune.max_latency):
         drift = times[-1 if lowered else 0].median / exporter.uncut_ms
         budget = Budget({**budget.limits, "latency_ms": drift * budget.limits["latency_ms"]})
     job.figures["latency"] = {"runtime": "ONNX Runtime", "batch": len(inputs[0]), "threads": exporter.threads}

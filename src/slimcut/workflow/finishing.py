@@ -38,11 +38,10 @@ def deliver(job: Job, before: Accepted, model: nn.Module, budget: Budget, may_tr
         if not over or not may_trim or trim == _TRIMS:
             break
         log.info(f"{failure} Trimming it.")
-        slower = max(1, confirmed.loads(cost).get("latency_ms", 1))  # than when it was planned
-        tighter = Budget(
-            {key: limit / slower if key == "latency_ms" else limit for key, limit in budget.limits.items()}
-        )
-        request = job.recipe.prune.request(**tighter.as_arguments())
+        amounts = budget.as_arguments()
+        if load := confirmed.loads(cost).get("latency_ms"):  # as a share, since another timing might call it met
+            amounts["max_latency"] = f"{0.999 / load:.4%}"
+        request = job.recipe.prune.request(**amounts)
         try:
             stage = cut(job, pruner_for(job, model), request, f"trim {trim + 1}")
         except (NothingCutError, UnreachableBudgetError):

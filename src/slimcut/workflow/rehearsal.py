@@ -25,11 +25,9 @@ class Rehearsal:
 
 def rehearse(job: Job, requests: Sequence[Request], trains: bool = False, exports: bool = True) -> Rehearsal:
     require_skill(job)
-    if job.recipe.prune.max_latency is not None:
-        log.info("Timing the model and each of its layers...")
     known = job.journal.remember("the rehearsal", lambda: _rehearse(job, requests, trains, exports))
     job.exporter.kept |= known["kept"]
-    if job.recipe.prune.max_latency is not None:
+    if requests[0].max_latency is not None:
         if not job.exporter.uncut:
             job.exporter.anchor(job.model)
         job.exporter.uncut_ms = known["whole"]["latency_ms"]
@@ -49,6 +47,7 @@ def _rehearse(job: Job, requests: Sequence[Request], trains: bool, exports: bool
     elif exports and not measured:
         exporter.size(job.model)
     if first.max_latency is not None:
+        log.info("Timing the model and each of its layers...")
         exporter.anchor(job.model)
     paused = time.monotonic()
     pruner = pruner_for(job, job.model, calibrated=False)

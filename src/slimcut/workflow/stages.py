@@ -14,6 +14,7 @@ from slimcut.graph.state import copy_with
 from slimcut.progress import log
 from slimcut.training.loop import Task
 from slimcut.training.schedule import Schedule
+from slimcut.units import format_latency, parse_latency
 from slimcut.workflow.api import measure, save
 from slimcut.workflow.clock import Clock, epoch_seconds, time_limit
 from slimcut.workflow.cutting import cut, pruner_for, record_cut
@@ -104,4 +105,9 @@ def _conclude(
     before.update(accuracy=accuracy_given, trained=job.card.trained)
     if job.exporter.uncut:  # a latency budget is one on the exported file
         before["onnx_latency_ms"], after["onnx_latency_ms"] = job.exporter.uncut_ms, job.exporter.latency(model)
+        limit = parse_latency(job.recipe.prune.max_latency, "the latency budget", job.exporter.uncut_ms)
+        if after["onnx_latency_ms"] > limit:
+            failure = f"Timed again, it takes {format_latency(after['onnx_latency_ms'])}, over {format_latency(limit)}."
+    if job.exporter.target.precision == "int8":
+        log.info(f"{path} stays fp32 and trainable. `slimcut export --precision int8` writes the file that is int8.")
     return job.conclude(failure, before=before, after={**after, "accuracy": job.stages[-1]["accuracy"]})
