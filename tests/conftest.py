@@ -1,11 +1,14 @@
+import gc
 import json
 import math
 import os
+from functools import cache
 from itertools import count
 
 import pytest
 import torch
 from PIL import Image
+from torch.onnx._internal.exporter._registration import ONNXRegistry
 from typer.testing import CliRunner
 
 from slimcut.cli.app import app
@@ -19,6 +22,11 @@ STAGED = (*QUICK, "--no-shrink")
 if "PYTEST_XDIST_WORKER" in os.environ:  # one core for each worker, and for the processes that it starts
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+
+# For speed alone: torch spends half of each small export on rebuilding its table of operations, and tracing makes
+# enough objects to keep the collector busy.
+ONNXRegistry.from_torchlib = staticmethod(cache(ONNXRegistry.from_torchlib))
+gc.set_threshold(100_000)
 
 
 @pytest.fixture(autouse=True)

@@ -164,6 +164,7 @@ def png_header(width, height):
 @pytest.mark.parametrize("limit", [0, 10**9], ids=["streamed", "in memory"])
 def test_unreadable_images_are_all_named_and_counted_before_training(cli, copied, tmp_path, monkeypatch, limit):
     monkeypatch.setattr(batches, "MEMORY_LIMIT", limit)
+    monkeypatch.setattr("slimcut.data.images._MANY", 100)
     whole = next((copied / "train" / "Bag").iterdir()).read_bytes()
     bad = {
         "train/Bag/0 text.JPG": b"not an image",

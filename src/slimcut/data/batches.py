@@ -33,10 +33,10 @@ class Batches:
             for start in range(0, len(images), _CHUNK):
                 pictures = images.pictures[start : start + _CHUNK]
                 try:
-                    if self._pixels is None:
-                        require_readable(pictures, card)
-                    else:
+                    if self._pixels is not None:
                         self._pixels[start : start + _CHUNK] = decode_all(pictures, card)
+                    elif not images.readable:
+                        require_readable(pictures, card)
                 except UnreadableImagesError as error:
                     problems += error.problems
                 advance(start / len(images))

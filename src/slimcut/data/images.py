@@ -19,6 +19,7 @@ from slimcut.errors import SlimcutError, first_line
 
 MOST_PIXELS = 250_000_000  # the largest phone cameras take 200 million
 _NAMED = 10
+_MANY = 100_000
 
 Picture = str | NDArray[np.uint8]
 """A file's path, or pixels as rows by columns, with or without a colour axis."""
@@ -41,18 +42,24 @@ class Images:
     pictures: Sequence[Picture]
     labels: torch.Tensor
     fingerprints: NDArray[np.int64] | None = None  # once they are known
+    readable: bool = False  # whether all have been decoded
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def subset(self, indices: torch.Tensor) -> "Images":
         known = None if self.fingerprints is None else self.fingerprints[indices.cpu().numpy()]
-        return Images([self.pictures[index] for index in indices.tolist()], self.labels[indices], known)
+        return Images([self.pictures[index] for index in indices.tolist()], self.labels[indices], known, self.readable)
 
     def fingerprinted(self) -> "Images":
+        """So many files that they may leave the disk cache are also decoded now, which saves reading them again."""
         if self.fingerprints is not None:
             return self
-        return Images(self.pictures, self.labels, np.fromiter(map(_fingerprint, self.pictures), np.int64, len(self)))
+        fingerprints, readable = np.empty(len(self), np.int64), len(self) > _MANY
+        for index, picture in enumerate(self.pictures):
+            fingerprints[index] = _fingerprint(picture)
+            readable = readable and _is_readable(picture)
+        return Images(self.pictures, self.labels, fingerprints, readable)
 
 
 def _fingerprint(picture: Picture) -> int:
@@ -94,6 +101,14 @@ def _upright(picture: Picture, channels: int) -> Image.Image:
         return image.convert("L" if channels == 1 else "RGB")
     except Exception as error:  # each of Pillow's decoders has its own
         raise UnreadableImagesError([f"{picture} ({first_line(error)})"]) from error
+
+
+def _is_readable(picture: Picture) -> bool:
+    try:
+        _upright(picture, 3)
+    except UnreadableImagesError:
+        return False
+    return True
 
 
 def decode(
