@@ -96,6 +96,7 @@ def test_the_reported_split_guides_nothing(cli, finished, folders, tmp_path):
         (data / "test" / old).rename(data / "test" / new)
     result = cli("run", SMALL, "--data", data, "--max-size", "30kB", *STAGED, "--out", tmp_path / "out", "--json").json
     assert result["after"]["accuracy"] < 0.5
+    assert any("near chance" in each for each in result["warnings"]) == (result["after"]["accuracy"] < 11 / 30)
     assert (tmp_path / "out" / "model.safetensors").read_bytes() == (finished[0] / "model.safetensors").read_bytes()
 
 

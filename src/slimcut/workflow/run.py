@@ -61,6 +61,8 @@ def run(job: Job) -> dict[str, Any]:
     outcome["before"] |= {"trained": job.card.trained or deferred, "sparsified": deferred}
     accuracies = (outcome[side]["accuracy"] for side in ("before", "after"))
     outcome["failure"] = outcome["failure"] or failure or overshoot(job, *accuracies)
+    if job.near_chance(accuracy := outcome["after"]["accuracy"]):
+        job.warn(f"The result scores {accuracy:.1%}, which is near chance. Give a longer --time or a larger budget.")
     if clock.limit and job.elapsed > clock.limit:
         job.warn(f"The run took {format_duration(job.elapsed)}: checking and export need more time than was given.")
     return conclude_with_report(job, ["model.safetensors", "model.onnx"], **outcome)
