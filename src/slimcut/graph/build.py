@@ -23,7 +23,8 @@ def build_graph(
         {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()},
         {site: doubt.level for site, doubt in doubts.items()},
     )
-    idle = _idle_layers(model, traces, unused)
+    # No data will pass through a layer that runs only at another shape, so it could not be refitted.
+    idle = _idle_layers(model, tuple(trace for trace in traces if trace.shapes is None), unused)
     modules = dict(model.named_modules())
     layouts = []
     for trace in traces:

@@ -8,6 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from slimcut.graph.flow import Ids, Layout, Mask, Pin, StoredAxis, components
+from slimcut.graph.layers import layer_call
 from slimcut.graph.trace import Site, Trace
 
 
@@ -63,6 +64,22 @@ class ChannelGraph:
         return self.pin_of >= 0
 
     @cached_property
+    def train_only(self) -> Mask:
+        """The channels that no pass in eval mode has, such as an auxiliary head's."""
+        mask = np.ones(len(self.pin_of), bool)
+        for trace, layouts in zip(self.traces, self.layouts, strict=True):
+            for layout in () if trace.train else layouts.values():
+                mask[layout.ids] = False
+        return mask
+
+    @cached_property
+    def layers(self) -> dict[str, Ids]:
+        """The output channels of every convolution and linear layer, depthwise ones too, in forward order."""
+        made = {**self.producers, **self.depthwise}
+        calls = (layer_call(op) for trace in self.traces for op in trace.ops if op.outputs)
+        return {name: made[name] for name in (call.weight.removesuffix(".weight") for call in calls if call)}
+
+    @cached_property
     def groups(self) -> tuple[Group, ...]:
         """In forward order."""
         label = components(len(self.pin_of), [(ids, np.full_like(ids, ids[0])) for ids in self.producers.values()])
@@ -83,7 +100,7 @@ class ChannelGraph:
     @property
     def prunable_share(self) -> float:
         """Of the output channels of all convolutions and linear layers, the share that nothing pins."""
-        layers = [*self.producers.values(), *self.depthwise.values()]
+        layers = list(self.layers.values())
         return float(1 - self.pinned[np.concatenate(layers)].mean()) if layers else 0.0
 
     def __str__(self) -> str:

@@ -1,7 +1,8 @@
 """Call a model on an example, whatever shape the example and the result have."""
 
+import copy
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,3 +53,14 @@ def batch_size(example: Any) -> int:
     if isinstance(example, list) and first.ndim == 3:
         return len(example)
     return first.shape[0] if first.ndim else 1
+
+
+def reshaped(example: Any, shapes: Sequence[Sequence[int]]) -> Any:
+    """A copy in which each tensor is repeated or shortened to its new shape."""
+    changed = {}
+    for tensor, shape in zip(tensors_in(example), shapes, strict=True):
+        result = tensor.detach().clone()
+        for axis, size in enumerate(shape):
+            result = result.index_select(axis, torch.arange(size, device=tensor.device) % max(1, tensor.shape[axis]))
+        changed[id(tensor)] = result
+    return copy.deepcopy(example, changed)

@@ -5,7 +5,7 @@ the channel is a constant, and if some path passes no BatchNorm it is infinite.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import numpy as np
 import torch
@@ -23,7 +23,7 @@ Scores = NDArray[np.float64]
 # the |gamma| that would make it zero along with beta. These operations turn zero into zero.
 _KEEP_ZERO = {
     *f"{COPIES} {RESAMPLING} {SPLITS} {VIEWS} permute transpose expand slice select unbind cat stack mean sum".split(),
-    *("relu", "hardtanh", "leaky_relu", "silu", "hardswish", "gelu", "mish", "elu", "tanh", "_prelu_kernel"),
+    *("relu", "hardtanh", "leaky_relu", "silu", "hardswish", "gelu", "mish", "elu", "tanh"),
     *("pixel_shuffle", "pixel_unshuffle", "channel_shuffle", "native_dropout", "constant_pad_nd", "neg"),
 }
 _BLANK = set(f"{FACTORIES} {LIKE}".split())
@@ -36,23 +36,30 @@ def magnitudes(gamma: torch.Tensor) -> Scores:
 def gamma_name(op: Op) -> str | None:
     """The stored scale of a BatchNorm call."""
     weight = op.args.get("weight") if op.name in BATCH_NORMS else None
-    return weight.name if weight else None
+    return weight.name if weight else op.gamma
 
 
-def channel_gates(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], exact: bool = False) -> Scores:
-    """With `exact`, where a constant cannot be folded exactly, only BatchNorms that make the channel zero count.
+def channel_gates(
+    graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], homes: Collection[str] | None = None
+) -> Scores:
+    """Given `homes`, the weights of the layers that can take in a constant, the gates are those of an exact cut.
 
-    At a padded border, for one, the shift of a later BatchNorm could not be removed without changing the output.
+    Where a constant cannot be folded exactly, only BatchNorms that make the channel zero then count. At a padded
+    border, for one, the shift of a later BatchNorm could not be removed without changing the output.
     """
     gates = np.zeros(len(graph.pin_of))
     for trace, layouts in zip(graph.traces, graph.layouts, strict=True):
-        _follow(trace, layouts, tensors, gates, exact)
+        _follow(trace, layouts, tensors, gates, homes)
     gates[graph.pinned] = np.inf
     return gates
 
 
 def _follow(
-    trace: Trace, layouts: Mapping[int, Layout], tensors: Mapping[str, torch.Tensor], gates: Scores, exact: bool
+    trace: Trace,
+    layouts: Mapping[int, Layout],
+    tensors: Mapping[str, torch.Tensor],
+    gates: Scores,
+    homes: Collection[str] | None,
 ) -> None:
     carried: dict[int, Scores] = {}
     aliases: dict[int, list[Value]] = defaultdict(list)
@@ -60,9 +67,9 @@ def _follow(
     for op in trace.ops:
         sources = [(layouts[value.id].ids, carried[value.id]) for value in op.inputs if value.id in carried]
         call = layer_call(op)
-        # A layer that is called twice has one bias for two constants, and a bare weight has none.
-        no_home = call and (uses[call.weight] > 1 or not (call.bias or call.weight.endswith("weight")))
-        if exact and (no_home or _depends_on_position(op)):
+        # A layer that is called twice has one bias for two constants.
+        no_home = call and (uses[call.weight] > 1 or not (call.depthwise or call.weight in (homes or ())))
+        if homes is not None and (no_home or _depends_on_position(op)):
             sources = [(ids, rows[[1, 1]]) for ids, rows in sources]
         if call and not call.depthwise:
             for ids, rows in sources:
@@ -101,6 +108,8 @@ def _through(op: Op, inputs: list[Scores], width: int, tensors: Mapping[str, tor
         return np.stack([never, never])
     if op.name in _BLANK:
         return np.stack([np.zeros(width), never])
+    if op.name == "_prelu_kernel":  # the slopes turn zero into zero, whatever they are
+        return inputs[0]
     # An operand that has no channels of its own, such as a spatial mask, may vary with the input.
     varies = sum(value.name is None and np.prod(value.shape) > 1 for value in op.inputs) > len(inputs)
     if varies and op.name not in ("cat", "constant_pad_nd") and op.name not in BATCH_NORMS:

@@ -45,6 +45,11 @@ def layer_call(op: Op) -> LayerCall | None:
     return LayerCall(weight.name, input_arg, op.args.get(bias_arg), in_axis, 1 - in_axis, groups, depthwise)
 
 
+def epsilon_of(norm: Op) -> float:
+    """cuDNN's and MIOpen's operations call it `epsilon`."""
+    return float(norm.args["eps" if "eps" in norm.args else "epsilon"])
+
+
 def macs_of(op: Op) -> int:
     """Multiply-accumulates of a convolution, matrix product or attention; 0 for anything else."""
     if not op.outputs:

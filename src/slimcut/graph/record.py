@@ -3,6 +3,7 @@
 import copy
 import dis
 import random
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -18,9 +19,10 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from slimcut.errors import SlimcutError, first_line
+from slimcut.errors import SlimcutError, first_line, raise_if_out_of_memory
 from slimcut.graph._dispatch import TorchDispatchMode, schema_of, storage_of
-from slimcut.graph.example import call, tensors_in
+from slimcut.graph.example import call, reshaped, tensors_in
+from slimcut.graph.frozen_norms import with_frozen_gammas
 from slimcut.graph.state import is_size, modes, stored_tensors
 from slimcut.graph.trace import STILL_STORED, ModuleCall, Op, Trace, Value
 
@@ -29,6 +31,8 @@ Intercept = Callable[[Op, dict[str, Any], Callable[..., Any]], Any]
 
 # The dispatcher never sees these, though they hand a tensor's contents to code that may depend on its width.
 _ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__", "untyped_storage", "storage"}
+_SHAPE_QUERIES = {torch.Tensor.shape.__get__, torch.Tensor.size, torch.Tensor.numel, torch.Tensor.__len__}  # type: ignore[attr-defined]
+_FOLDERS = re.compile(r"(?<![\w.])(?:[A-Z]:)?(?:[/\\][^\s/\\]+)+[/\\]")  # of an absolute path
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _GRAPH = str(Path(__file__).parent / "_")[:-1]
 
@@ -44,6 +48,7 @@ class _Recorder(TorchDispatchMode):
         self._follow = follow
         self.ops: list[Op] = []
         self.calls: list[ModuleCall] = []
+        self.shape_readers: set[tuple[str, CodeType]] = set()
         self._open: list[ModuleCall] = []
         self._intercept = intercept
         self._modules = dict(model.named_modules())
@@ -103,6 +108,10 @@ class _Recorder(TorchDispatchMode):
     def escape(self, name: str, tensor: torch.Tensor) -> None:
         self.ops.append(self._op(f"Tensor.{name}", {"self": tensor}, False, True))
 
+    def note_shape_reader(self, code: CodeType) -> None:
+        if self._open and not code.co_filename.startswith((_TORCH, _GRAPH)):
+            self.shape_readers.add((self._open[-1].name, code))
+
     def enter(self, name: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
         inputs = tuple(self.value(tensor) for tensor in tensors_in((args, kwargs)))
         self._open.append(ModuleCall(name, inputs, len(self.ops), len(self.ops)))
@@ -121,6 +130,11 @@ class _EscapeGuard(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         if name in _ESCAPES and isinstance(args[0], torch.Tensor):
             self._recorder.escape(name, args[0])
+        elif func in _SHAPE_QUERIES:
+            frame = sys._getframe(1)
+            while name == "__len__" and frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
+                frame = frame.f_back
+            self._recorder.note_shape_reader(frame.f_code)
         return func(*args, **(kwargs or {}))
 
 
@@ -134,11 +148,21 @@ def _source() -> tuple[str, frozenset[str]]:
     while frame and frame.f_code is not call.__code__:
         file = frame.f_code.co_filename
         if not file.startswith((_TORCH, _GRAPH)):
-            return f"{file}:{frame.f_lineno}", _attributes_read(frame.f_code, frame.f_lasti)
+            return _place(frame), _attributes_read(frame.f_code, frame.f_lasti)
         if not fallback and frame.f_code.co_name == "forward":
-            fallback = f"{file}:{frame.f_lineno}"
+            fallback = _place(frame)
         frame = frame.f_back
     return fallback, frozenset()
+
+
+def _place(frame: FrameType) -> str:
+    return f"{_within_package(frame.f_code.co_filename, frame.f_globals.get('__package__') or '')}:{frame.f_lineno}"
+
+
+@cache
+def _within_package(file: str, package: str) -> str:
+    """Pins end up in reports, which should not tell where things lie on this machine."""
+    return "/".join([*filter(None, package.split(".")), Path(file).name])
 
 
 @cache
@@ -177,12 +201,15 @@ def record(
     train: bool = False,
     intercept: Intercept | None = None,
     results: list[torch.Tensor] | None = None,
+    shapes: tuple[tuple[int, ...], ...] | None = None,
+    follow: bool = True,
 ) -> Trace:
     """Run the model once. If it raises, the trace holds what ran and the error. Its outputs go to `results`.
 
-    BatchNorm stays in eval mode even with `train`, so statistics are untouched and one sample is enough.
+    BatchNorm stays in eval mode even with `train`, so statistics are untouched and one sample is enough. With `shapes`,
+    the example is brought to them. Without `follow`, no feature map is held, and the trace shows only which code ran.
     """
-    recorder = _Recorder(model, intercept)
+    recorder = _Recorder(model, intercept, follow)
     result, error = None, None
     with _repeatable(example), modes(model, train=train), ExitStack() as hooks:
         for name, module in model.named_modules():
@@ -194,16 +221,18 @@ def record(
                 module.register_forward_pre_hook(partial(recorder.enter, name), with_kwargs=True, prepend=True)
             )
             hooks.enter_context(module.register_forward_hook(recorder.leave, always_call=True))
-        example = _own(example)
+        example = _own(example) if shapes is None else reshaped(example, shapes)
         try:
             with _EscapeGuard(recorder), recorder:
                 result = call(model, example)
         except Exception as raised:
-            error = first_line(raised)
+            raise_if_out_of_memory(raised)
+            error = _FOLDERS.sub("", first_line(raised))
     if results is not None:
         results.extend(tensors_in(result))
     outputs = tuple(recorder.value(tensor) for tensor in tensors_in(result))
-    return Trace(tuple(recorder.ops), tuple(recorder.calls), outputs, train, error)
+    ops = with_frozen_gammas(model, recorder.ops)
+    return Trace(ops, tuple(recorder.calls), outputs, train, error, shapes, frozenset(recorder.shape_readers))
 
 
 def watch(
@@ -219,6 +248,7 @@ def watch(
         except SlimcutError:
             raise
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise SlimcutError(f"The model does not run on a batch of `data` ({first_line(error)}).") from error
 
 

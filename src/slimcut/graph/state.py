@@ -8,13 +8,30 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
-from slimcut.errors import SlimcutError, first_line
-from slimcut.graph._dispatch import BatchNorm
+from slimcut.errors import SlimcutError, first_line, raise_if_out_of_memory
+from slimcut.graph._dispatch import BatchNorm, Conv
+from slimcut.graph.trace import owner
 
 
 def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """Every parameter and buffer, once each, under its first name."""
     return {**dict(model.named_parameters()), **dict(model.named_buffers())}
+
+
+def constants(model: nn.Module) -> set[str]:
+    """The tensors that hold a fixed computation and nothing learnt, such as a blur or a weighted sum of bins.
+
+    They are the buffers, and the weight of a frozen layer that is depthwise or has one output.
+    """
+    names = {name for name, _ in model.named_buffers()}
+    for name, weight in model.named_parameters():
+        layer = model.get_submodule(owner(name))
+        transposed = getattr(layer, "transposed", False)
+        if not weight.requires_grad and weight.ndim > 1:
+            grouped = getattr(layer, "groups", 1) > 1 or not isinstance(layer, Conv | nn.Linear)
+            single = weight.shape[0] == 1 or (weight.shape[1] == 1 and (grouped or transposed))
+            names.update([name] * single)
+    return names
 
 
 def is_size(value: object) -> bool:
@@ -56,6 +73,7 @@ def copy_with(model: nn.Module, replacements: Mapping[str, torch.Tensor], share:
         try:
             return copy.deepcopy(model, memo)
         except Exception as error:
+            raise_if_out_of_memory(error)
             raise SlimcutError(f"The model cannot be copied with copy.deepcopy ({first_line(error)}).") from error
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 Site = tuple[str, str]
@@ -35,6 +36,7 @@ class Op:
     pointwise: bool = False
     data_dependent: bool = False  # from here on, shapes and control flow may depend on tensor values
     attributes: Mapping[str, int | tuple[int, ...]] = field(default_factory=dict)  # whole numbers that its call read
+    gamma: str | None = None  # the stored scale, if this is a step of a BatchNorm that is written out as arithmetic
 
     @property
     def site(self) -> Site:
@@ -58,6 +60,8 @@ class Trace:
     outputs: tuple[Value, ...]
     train: bool
     error: str | None = None  # why the pass stopped early
+    shapes: tuple[tuple[int, ...], ...] | None = None  # of the inputs, if not the example's own
+    shape_readers: frozenset[tuple[str, CodeType]] = frozenset()  # the modules and their functions that asked for one
 
     def values_in(self, call: ModuleCall) -> Iterator[Value]:
         """Every tensor that a module call was given or touched."""

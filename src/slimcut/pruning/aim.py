@@ -13,9 +13,10 @@ _FASTEST, _AIMED, _SLOWEST = 0.92, 0.95, 0.975
 
 
 class Aim:
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, overhead: float) -> None:
+        """`overhead` is a first guess at the bytes that the files hold beside their tensors."""
         self._budget = budget
-        self._unforeseen = dict.fromkeys(budget.limits, 0.0)
+        self._unforeseen = {key: max(0, overhead) * (key == "bytes") for key in budget.limits}
         self._corrections = 0
 
     @property

@@ -126,6 +126,12 @@ def _shuffled(data: Iterable[Any]) -> Iterable[Any]:
 
 
 def _inputs(item: Any, example: Any) -> Any:
+    if isinstance(example, Mapping) and isinstance(item, list | tuple):
+        item = item[0]
+    if isinstance(example, Mapping) and isinstance(item, Mapping):  # in the example's order, and without labels
+        for key in example.keys() - item.keys():
+            raise SlimcutError(f"A batch of `data` has no {key!r}, which the example has.")
+        return {key: item[key] for key in example}
     if not isinstance(item, list | tuple):
         return item
     if isinstance(example, list | tuple):

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from slimcut.graph.doubts import Fault
+from slimcut.graph.example import reshaped
 from slimcut.graph.layers import LayerCall, layer_call
 from slimcut.graph.record import Interrupt, record
 from slimcut.graph.state import copy_with, stored_tensors
@@ -58,7 +59,9 @@ def check_plan(model: nn.Module, example: Any, plan: Plan, traces: tuple[Trace, 
     reference = copy_with(model, randomised, share=True)
     smaller = cut(reference, plan, share=True)
     for number, trace in enumerate(traces):
-        expected = _Expected(reference, example, plan, trace.train)
+        expected = _Expected(
+            reference, example if trace.shapes is None else reshaped(example, trace.shapes), plan, trace.train
+        )
         wrong = expected.first_mismatch(smaller)
         # The positive control: a check that passes a layer with its inputs rotated has proved nothing.
         if wrong is None and expected.consumers and expected.first_mismatch(smaller, spoil=True) is None:

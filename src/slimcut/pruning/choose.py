@@ -47,7 +47,12 @@ def for_budget(
 ) -> Mask:
     """With `priced`, scores are harms, and the channels that do least harm for what they cost go first."""
 
+    # What runs only in training takes no MACs and no time, so cutting it would gain nothing under those budgets.
+    weighed = not room.limits.keys().isdisjoint(("params", "bytes"))
+    scores = scores if weighed else np.where(graph.train_only, np.inf, scores)
+
     def fill(worth: Scores, multiple: int, reach: float) -> Mask:
+        worth = _in_step(graph, worth)
         steps = order_steps(graph, worth, multiple, adaptive=not request.round_to, even=request.scope == "layer")
         return land(steps, lambda trial: room.load(predict(trial)), reach)
 
@@ -63,6 +68,17 @@ def for_budget(
         if 1 - TOLERANCE * 2 / 3 <= room.load(predict(keep)) <= 1:
             break
     return keep
+
+
+def _in_step(graph: ChannelGraph, worth: Scores) -> Scores:
+    """A head that runs only in training loses the same share as the rest: no output shows what it is worth."""
+    free = np.isfinite(worth) & ~graph.pinned
+    deployed, worth = np.sort(worth[free & ~graph.train_only]), worth.copy()
+    for group in graph.groups if len(deployed) else ():
+        ids = group.ids[(free & graph.train_only)[group.ids]]
+        ranks = (np.arange(len(ids)) + 0.5) / max(len(ids), 1)
+        worth[ids[np.argsort(worth[ids], kind="stable")]] = deployed[(ranks * len(deployed)).astype(int)]
+    return worth
 
 
 def _prices(scores: Scores, room: Budget, predict: CostModel, fill: Callable[[Scores], Mask], haste: float) -> Scores:
@@ -88,7 +104,7 @@ def for_selector(graph: ChannelGraph, gates: Scores, scores: Scores, request: Re
     else:
         groups = [group.ids[free[group.ids]] for group in graph.groups]
         asked = [(ids, shares) for ids in (groups if request.scope == "layer" else [np.flatnonzero(free)])]
-        select = partial(by_ratios, graph, scores, asked)
+        select = partial(by_ratios, graph, _in_step(graph, scores), asked)
     exact = select(request.round_to or 1, False)
     for multiple in () if request.round_to else _MULTIPLES[:-1]:
         keep = select(multiple, True)

@@ -1,12 +1,11 @@
 """What a model costs in parameters, MACs, bytes and time: measured on a model, or predicted for a cut."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import torch
 from torch import nn
 
 from slimcut.graph.channels import ChannelGraph
@@ -16,7 +15,7 @@ from slimcut.graph.gates import Scores
 from slimcut.graph.layers import count_macs, layer_call, macs_of
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import stored_tensors
-from slimcut.graph.trace import Trace
+from slimcut.graph.trace import Trace, owner
 
 METRICS = ("params", "macs", "bytes", "latency_ms")
 
@@ -48,18 +47,25 @@ class Gauge:
     weight_bytes: int | None = None  # that a weight takes in those files, if not its own type's
     latency: Callable[[nn.Module], float] | None = None
     layer_times: Callable[[Trace], Mapping[str, LayerTime]] | None = None
+    in_float: Callable[[nn.Module], Collection[str]] = lambda _: ()  # the layers whose weights keep their own type
+
+    def tensor_bytes(self, model: nn.Module) -> dict[str, int]:
+        """What each stored tensor will take in the files."""
+        floats = self.in_float(model) if self.weight_bytes else ()
+        return {
+            name: each.nbytes
+            if not self.weight_bytes or each.ndim < 2 or owner(name) in floats
+            else each.numel() * self.weight_bytes
+            for name, each in stored_tensors(model).items()
+        }
 
 
 def count_params(model: nn.Module) -> int:
     return sum(parameter.numel() for parameter in model.parameters())
 
 
-def _bytes(tensor: torch.Tensor, weight_bytes: int | None) -> int:
-    return tensor.numel() * weight_bytes if weight_bytes and tensor.ndim > 1 else tensor.nbytes
-
-
-def tensor_bytes(model: nn.Module, weight_bytes: int | None = None) -> int:
-    return sum(_bytes(tensor, weight_bytes) for tensor in stored_tensors(model).values())
+def tensor_bytes(model: nn.Module, gauge: Gauge) -> int:
+    return sum(gauge.tensor_bytes(model).values())
 
 
 def macs_on(model: nn.Module, example: Any) -> int:
@@ -79,12 +85,12 @@ class CostModel:
         for op in graph.traces[0].ops:
             call = layer_call(op)
             macs[call.weight if call else None] += macs_of(op)
-        samples = batch_size(example)
+        samples, sizes = batch_size(example), gauge.tensor_bytes(model)
         rows = [
             (
                 tensor.numel() * isinstance(tensor, nn.Parameter),
                 macs[name] / samples,
-                _bytes(tensor, gauge.weight_bytes),
+                sizes[name],
                 time.ms * scale,
             )
             for (name, tensor), time in zip(tensors.items(), times, strict=True)

@@ -1,6 +1,7 @@
 """Apply a plan: a copy of the model whose tensors really are smaller."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -10,7 +11,7 @@ from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv, Norm
 from slimcut.graph.state import copy_with, is_size, stored_tensors
 from slimcut.graph.trace import owner
-from slimcut.pruning.plan import AxisCut, Plan, remember_plan
+from slimcut.pruning.plan import AxisCut, Plan, plan_of, remember_plan
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -23,6 +24,8 @@ def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
     """
     tensors = stored_tensors(model)
     modules = dict(model.named_modules())
+    added = {f"{layer}.bias" for layer in plan.biases} - tensors.keys()  # a saved plan may also list cuts of these
+    plan = replace(plan, tensors={name: cuts for name, cuts in plan.tensors.items() if name not in added})
     for name in (*plan.tensors.keys() - tensors.keys(), *{*map(owner, plan.sizes), *plan.biases} - modules.keys()):
         raise SlimcutError(f"The plan cuts {name}, which this model does not have. Is it the same architecture?")
     smaller = copy_with(model, {name: sliced(name, tensors[name], cuts) for name, cuts in plan.tensors.items()}, share)
@@ -33,6 +36,25 @@ def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
     _add_biases(smaller, plan.biases)
     remember_plan(smaller, plan)
     return smaller
+
+
+def require_rebuildable(model: nn.Module) -> None:
+    """A file holds the cuts and the weights. If layers changed after the cut, no uncut model leads to it."""
+    plan, tensors = plan_of(model), stored_tensors(model)
+    changed = [
+        name
+        for name, cuts in plan.tensors.items()
+        if name not in tensors or any(tensors[name].shape[each.axis] * each.groups != len(each.keep) for each in cuts)
+    ]
+    for name, layer in model.named_modules():
+        if isinstance(layer, Conv | nn.Linear) and layer.bias is not None and name not in plan.biases:
+            rows = plan.axis(f"{name}.weight", int(getattr(layer, "transposed", False)))
+            changed += [f"{name}.bias"] * bool(rows and f"{name}.bias" in tensors.keys() - plan.tensors.keys())
+    if changed:
+        raise SlimcutError(
+            f"{changed[0]} was removed, added or resized after the cut, as by fusing, so a saved file could not be "
+            f"loaded. Save the model before that step and repeat it after loading, or use export_onnx."
+        )
 
 
 def sliced(name: str, tensor: torch.Tensor, cuts: Iterable[AxisCut]) -> torch.Tensor:

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import torch
 
+from slimcut.graph.activation import are_probabilities, log_chances
+
 _PLAIN_SHARE = 0.05
 
 
@@ -24,6 +26,11 @@ def weighted(original: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
     return torch.cat([fisher, change * (_PLAIN_SHARE / original.shape[1]) ** 0.5]).flatten()
 
 
+def _scores(original: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    """A softmax flattens the errors of all but the doubtful samples, so it is undone."""
+    return log_chances(output) if are_probabilities(original) else output
+
+
 def _comparable(output: torch.Tensor) -> bool:
     return output.is_floating_point() and output.numel() > 0
 
@@ -31,15 +38,17 @@ def _comparable(output: torch.Tensor) -> bool:
 def distance(originals: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> float:
     """Summed over the samples. Outputs whose shape depends on the weights, such as detections, are passed over."""
     return sum(
-        float(weighted(original, output - original).square().sum().nan_to_num(torch.inf))
+        float(weighted(old, new - old).square().sum().nan_to_num(torch.inf))
         for original, output in zip(originals, outputs, strict=False)
         if _comparable(original) and original.shape == output.shape
+        for old, new in [(_scores(original, original), _scores(original, output))]
     )
 
 
 def probe(outputs: Sequence[torch.Tensor], generator: torch.Generator) -> torch.Tensor | None:
     """A random scalar. Its change, squared, is on average the distance that the outputs moved (Hutchinson, 1989)."""
-    terms = [weighted(each, each) for each in outputs if _comparable(each) and each.requires_grad]
+    scores = (_scores(each, each) for each in outputs if _comparable(each) and each.requires_grad)
+    terms = [weighted(each, each) for each in scores]
     if not terms:
         return None
     values = torch.cat(terms)

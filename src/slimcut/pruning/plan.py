@@ -1,5 +1,6 @@
 """A plan says which positions of which tensors stay. It is plain data, and is saved with the model."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -23,6 +24,9 @@ class AxisCut:
     keep: tuple[int, ...]
     groups: int = 1
 
+    def __deepcopy__(self, memo: object) -> "AxisCut":
+        return self
+
     @property
     def mask(self) -> Mask:
         mask = np.zeros(self.size, bool)
@@ -42,7 +46,8 @@ class Plan:
     def then(self, later: "Plan") -> "Plan":
         """One plan that does to the original what this one and then `later` do."""
         tensors = dict(self.tensors)
-        for name, cuts in later.tensors.items():
+        added = {f"{layer}.bias" for layer in self.biases}  # such a bias is made at its layer's final width
+        for name, cuts in (item for item in later.tensors.items() if item[0] not in added):
             axes = {cut.axis: cut for cut in tensors.get(name, ())}
             for cut in cuts:
                 old = axes.get(cut.axis)
@@ -105,11 +110,28 @@ def plan_for(graph: ChannelGraph, keep: Mask) -> Plan:
 
 
 def plan_of(model: nn.Module) -> Plan:
-    """Everything that has been cut from this model since it was built."""
-    plan: Plan = vars(model).get(_ATTRIBUTE, Plan())
-    return plan
+    """Everything that has been cut from this model since it was built, whether as a whole or part by part."""
+    tensors: dict[str, tuple[AxisCut, ...]] = {}
+    sizes: dict[str, tuple[int, ...]] = {}
+    biases: dict[str, None] = {}
+    for module_name, module in model.named_modules():  # a part's history includes the cuts of what was around it
+        if own := vars(module).get(_ATTRIBUTE):
+            prefix = f"{module_name}." * bool(module_name)
+            tensors |= {prefix + name: cuts for name, cuts in own.tensors.items()}
+            sizes |= {prefix + name: widths for name, widths in own.sizes.items()}
+            biases |= {(prefix + name).rstrip("."): None for name in own.biases}
+    return Plan(tensors, sizes, tuple(biases))
 
 
 def remember_plan(model: nn.Module, plan: Plan) -> None:
-    """Add a cut to the model's history, from which `save` writes how to rebuild it."""
-    vars(model)[_ATTRIBUTE] = plan_of(model).then(plan)
+    """Add a cut to the history of the model and of each part that it touches, from which `save` writes the plan."""
+    whole = plan_of(model).then(plan)
+    parts: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
+    for kind, entries in (("tensors", whole.tensors), ("sizes", whole.sizes), ("biases", dict.fromkeys(whole.biases))):
+        for name, entry in entries.items():
+            path = name.split(".")
+            for depth in range(len(path) + (kind == "biases")):
+                parts[".".join(path[:depth])][kind][".".join(path[depth:])] = entry
+    for name, module in model.named_modules():
+        if part := parts.get(name):
+            vars(module)[_ATTRIBUTE] = Plan(part["tensors"], part["sizes"], tuple(part["biases"]))

@@ -15,14 +15,14 @@ from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.example import batch_size
 from slimcut.graph.gates import Scores, channel_gates
 from slimcut.graph.layers import count_macs
-from slimcut.graph.state import gammas, stored_tensors
+from slimcut.graph.state import stored_tensors
 from slimcut.pruning.aim import Aim
 from slimcut.pruning.analysis import Analysis
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.choose import Steering, for_budget, for_selector
 from slimcut.pruning.costs import Cost, CostModel, Gauge, count_params, tensor_bytes
 from slimcut.pruning.criteria import FROM_DATA, FROM_WEIGHTS
-from slimcut.pruning.fold import cut_and_fold
+from slimcut.pruning.fold import cut_and_fold, foldable
 from slimcut.pruning.plan import Plan
 from slimcut.pruning.recover import Cut, recover
 from slimcut.pruning.request import Request
@@ -74,6 +74,7 @@ class Pruner:
         steering: Steering | None = None,
     ) -> None:
         self._analysis = Analysis(model, example, unused)
+        model = self._analysis.model
         self.model, self._example, self._data, self._samples = model, example, data, samples
         self._gauge, self._steering = gauge or Gauge(), steering
         self._wholes: dict[tuple[bool, bool], Cost] = {}
@@ -95,7 +96,7 @@ class Pruner:
     def _size(self, model: nn.Module, request: Request) -> int:
         if request.max_size is not None and self._gauge.size:
             return self._gauge.size(model)
-        return tensor_bytes(model, self._gauge.weight_bytes)
+        return tensor_bytes(model, self._gauge)
 
     def _latency(self, model: nn.Module) -> float:
         assert self._gauge.latency
@@ -126,12 +127,13 @@ class Pruner:
 
     def _gates(self, request: Request) -> Scores:
         graph = self._analysis.graph
-        if request.threshold is not None and not (gammas(self.model) and gamma_channels(graph)):
+        if request.threshold is not None and not gamma_channels(graph):
             raise SlimcutError(
                 "A threshold compares BatchNorm scales (gamma), but the model has no BatchNorm with a scale. If it was "
                 "fused, prune the unfused model; or use a ratio or a budget, which fall back on weight norms."
             )
-        gates = channel_gates(graph, stored_tensors(self.model), exact=request.threshold is not None)
+        homes = None if request.threshold is None else foldable(self.model, self._example, graph)
+        gates = channel_gates(graph, stored_tensors(self.model), homes)
         return np.where(protected(graph, request.protect), np.inf, gates)
 
     @plain_modes()
@@ -165,7 +167,7 @@ class Pruner:
         criterion = request.methods(self._data is not None)[0]
         before = self.whole(request)
         budget = request.budget(before)
-        aim = Aim(budget)
+        aim = Aim(budget, before.bytes - tensor_bytes(model, self._gauge) + reserve)
         if request.has_budget and budget.load(before) <= 1:
             raise NothingCutError(
                 f"Nothing to cut: at {budget.describe(before)} the model is already within {budget.describe()}."
@@ -201,11 +203,11 @@ class Pruner:
 
         if keep.all():
             raise NothingCutError(f"The cut removes no channel. {_why_nothing(graph, gates, request)}")
-        widths = {name: (len(ids), int(keep[ids].sum())) for name, ids in graph.producers.items()}
+        widths = {name: (len(ids), int(keep[ids].sum())) for name, ids in graph.layers.items()}
         warnings = [
             f"{name} loses over {_COLLAPSE:.0%} of its channels: {new} of {old} remain. Protect it if accuracy suffers."
             for name, (old, new) in widths.items()
-            if old - new > _COLLAPSE * old
+            if old - new > _COLLAPSE * old and name in graph.producers
         ]
         if request.has_budget and not aim.is_close(expected):
             warnings.append(f"No cut lands closer to {budget.describe()} than {budget.describe(after)}.")

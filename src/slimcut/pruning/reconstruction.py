@@ -61,7 +61,7 @@ class _Consumer:
 
 
 def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, calibration: Calibration) -> Scores:
-    """Infinite for channels that the data says nothing about, and 0 for those that only train mode reads."""
+    """Infinite for channels that the data says nothing about, and 0 for those that eval mode does not read."""
     model = fast_copy(model, example)
     reads = {
         call.weight: graph.stored[call.weight, call.in_axis].ids
@@ -75,10 +75,13 @@ def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, c
     batches = joined(tracked(first, "covariances"), 4 * batch_size(first[0]))
     seen = _observe(model, reads, batches, sum(map(batch_size, first)))
     tensors = stored_tensors(model)
-    consumers = {name: _Consumer.of(seen.pop(name), tensors[name], reads[name]) for name in list(seen)}
+    consumers = {
+        name: _Consumer.of(seen.pop(name), tensors[name], reads[name])
+        for name in tracked(list(seen), "inverting covariances")
+    }
     trials = {
         name: _trial_cut(consumer, tensors[name], graph)
-        for name, consumer in consumers.items()
+        for name, consumer in tracked(consumers.items(), "trial cuts")
         if consumer.matrix.shape[1] <= MOST_COLUMNS
     }
     _weigh(consumers, trials, measure_sensitivities(model, trials, tracked(second, "sensitivities")))

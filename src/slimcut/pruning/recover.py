@@ -9,7 +9,8 @@ from torch import nn
 
 from slimcut.graph.layout import fast_copy
 from slimcut.graph.record import watch
-from slimcut.graph.state import copy_with, stored_tensors
+from slimcut.graph.state import constants, copy_with, stored_tensors
+from slimcut.progress import tracked
 from slimcut.pruning.calibration import Calibration, joined, take
 from slimcut.pruning.outputs import distance
 from slimcut.pruning.plan import Plan
@@ -33,25 +34,26 @@ def recover(cut: Cut, method: str, calibration: Calibration) -> nn.Module | None
     student = fast_copy(cut.smaller, cut.example)
     if method == "bn":
         batches = take(chain(calibration.held_out, calibration.stream(_BN_BATCH)), _BN_SAMPLES)
-        recalibrate(student, joined(batches, _BN_BATCH))
+        recalibrate(student, tracked(list(joined(batches, _BN_BATCH)), "measuring statistics"))
         return _with_values(cut.smaller, student)
     original = fast_copy(cut.original, cut.example)
     checks = calibration.held_out or calibration.head
-    wanted = [watch(original, batch) for batch in checks]
+    wanted = [watch(original, batch) for batch in tracked(checks, "checking the refit")]
 
     def error() -> float:
-        return sum(distance(outputs, watch(student, batch)) for outputs, batch in zip(wanted, checks, strict=True))
+        pairs = zip(wanted, tracked(checks, "checking the refit"), strict=True)
+        return sum(distance(outputs, watch(student, batch)) for outputs, batch in pairs)
 
     before = error()
-    refit(original, student, cut.plan, cut.example, calibration)
-    restate(student, calibration.head[:_RESTATE_BATCHES])
+    refit(original, student, cut.plan, cut.example, calibration, constants(cut.smaller))
+    restate(student, tracked(calibration.head[:_RESTATE_BATCHES], "measuring statistics"))
     finite = all(each.isfinite().all() for each in student.parameters())
     return _with_values(cut.smaller, student) if finite and error() <= before else None
 
 
 def _with_values(model: nn.Module, source: nn.Module) -> nn.Module:
     """The working copy has other modes, memory formats and `requires_grad`, and has run; take only its numbers."""
-    result, values = copy_with(model, {}), stored_tensors(source)
+    result, values = copy_with(model, {}), source.state_dict()  # a buffer that no file holds must not change
     with torch.no_grad():
         for name, tensor in stored_tensors(result).items():
             if name in values and tensor.shape == values[name].shape:

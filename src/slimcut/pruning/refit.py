@@ -7,15 +7,15 @@ new output. Memory therefore depends on the batch, not on the amount of data.
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 
 from slimcut.graph.example import batch_size, tensors_in
-from slimcut.graph.layers import LayerCall, layer_call
+from slimcut.graph.layers import LayerCall, epsilon_of, layer_call
 from slimcut.graph.record import record_eval, watch
 from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import Op
@@ -81,7 +81,7 @@ class _Fit:
         self._bias, self._mean = tensors[tail.bias].detach() if tail.bias else None, None
         if norm := tail.norm:
             self._mean = tensors[norm.args["running_mean"].name]
-            self._factor = (tensors[norm.args["running_var"].name].float() + norm.args["eps"]).rsqrt()
+            self._factor = (tensors[norm.args["running_var"].name].float() + epsilon_of(norm)).rsqrt()
             if gamma := norm.args["weight"]:
                 self._factor = self._factor * tensors[gamma.name].detach().float()
         faint = (_FAINT * self._factor.abs().median()).square() + 1e-30
@@ -111,16 +111,18 @@ class _Fit:
         value.addcmul_(change.add_(visit.run()), self._factor.to(value.dtype).view(per_channel))
 
 
-def refit(original: nn.Module, student: nn.Module, plan: Plan, example: Any, calibration: Calibration) -> None:
-    """Write new values into the tensors of `student`, which `plan` cut from `original`."""
+def refit(
+    original: nn.Module, student: nn.Module, plan: Plan, example: Any, calibration: Calibration, fixed: Collection[str]
+) -> None:
+    """Write new values into the tensors of `student`, which `plan` cut from `original`, except those in `fixed`."""
     trace, tensors = record_eval(student, example), stored_tensors(student)
     tails = find_tails(trace, batch_size(example))
     fits: dict[str, _Fit] = {}
-    for op in trace.ops:
-        call = layer_call(op)
-        # Layers ahead of the first one that lost an input are still exact.
-        if call and call.weight in tails and (fits or (plan.axis(call.weight, call.in_axis) and not call.depthwise)):
-            fits[call.weight] = _Fit(op, call, tails[call.weight], tensors)
+    exact = True  # as the layers are, up to the first one that lost an input
+    for op, call in ((op, call) for op in trace.ops if (call := layer_call(op))):
+        exact = exact and (call.depthwise or not plan.axis(call.weight, call.in_axis))
+        if not exact and (tail := tails.get(call.weight)) and call.weight not in fixed:
+            fits[call.weight] = _Fit(op, call, replace(tail, bias=None) if tail.bias in fixed else tail, tensors)
     tails = {name: tails[name] for name in fits}
     wanted: dict[tuple[str, int], tuple[torch.Size, torch.Tensor, torch.Tensor]] = {}
 

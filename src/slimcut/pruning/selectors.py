@@ -16,7 +16,7 @@ from slimcut.pruning.steps import Steps, order_steps
 
 def layers_named(graph: ChannelGraph, pattern: str) -> dict[str, Ids]:
     """The output channels of the layers that a name, an enclosing module or a glob picks."""
-    for layers in ({**graph.producers, **graph.depthwise}, graph.norms):
+    for layers in (graph.layers, graph.norms):
         found = {name: ids for name, ids in layers.items() if within(name, pattern) or fnmatchcase(name, pattern)}
         if found and pattern:
             return found

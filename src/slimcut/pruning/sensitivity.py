@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from slimcut.errors import SlimcutError
+from slimcut.errors import SlimcutError, raise_if_out_of_memory
 from slimcut.graph.example import batch_size
 from slimcut.graph.layers import LayerCall, layer_call
 from slimcut.graph.record import watch
@@ -72,7 +72,8 @@ def gradients_of(total: torch.Tensor | None, inputs: list[Any]) -> tuple[torch.T
     """None wherever there is no gradient, as in a model that was written for inference alone."""
     try:
         return torch.autograd.grad(total, inputs, allow_unused=True) if total is not None else (None,) * len(inputs)
-    except RuntimeError:
+    except RuntimeError as error:
+        raise_if_out_of_memory(error)
         return (None,) * len(inputs)
 
 

@@ -78,11 +78,11 @@ class Shrinker:
     def _survey(self, graph: ChannelGraph) -> None:
         """On the leader, which alone plans: measure the whole model, and try a cut to the budget."""
         request, gauge, twin = self._goal.request, self._goal.gauge, copy_with(self._model, {})
-        tensors = tensor_bytes(twin, gauge.weight_bytes)
+        tensors = tensor_bytes(twin, gauge)
         size = gauge.size(twin) if gauge.size and request.max_size is not None else tensors
         latency = gauge.latency(twin) if gauge.latency and request.max_latency is not None else 0
         whole = Cost(count_params(twin), macs_on(twin, self._example), size, latency)
-        self._rough = replace(gauge, size=lambda model: tensor_bytes(model, gauge.weight_bytes) + size - tensors)
+        self._rough = replace(gauge, size=lambda model: tensor_bytes(model, gauge) + size - tensors)
         self._budget = request.budget(whole)
         self._load = self._budget.load(whole)
         try:

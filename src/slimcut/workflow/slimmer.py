@@ -6,6 +6,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils.prune import is_pruned
 from torch.optim import Optimizer
 
 from slimcut.deploy.target import Target
@@ -49,6 +50,11 @@ class Slimmer:
         if not isinstance(model, nn.Module) or not all(isinstance(each, Optimizer) for each in optimisers):
             raise SlimcutError("Slimmer takes a torch.nn.Module, an example input, and its optimiser, in that order.")
         *wrappers, inner = layers_of(model)
+        if is_pruned(inner):
+            raise SlimcutError(
+                "The model is masked by torch.nn.utils.prune, and a masked weight cannot be cut in place. Make the "
+                "masks permanent with torch.nn.utils.prune.remove first."
+            )
         if trained_by(optimisers).isdisjoint(inner.parameters()):
             raise SlimcutError("The optimiser trains none of this model's parameters. Was it built for another copy?")
         team = ALONE

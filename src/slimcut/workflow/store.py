@@ -16,6 +16,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from slimcut.card import Card, with_card
 from slimcut.deploy.checkpoint import Checkpoint, read_checkpoint, serialise
 from slimcut.errors import SlimcutError
+from slimcut.graph.masks import unmasked, with_masks_applied
 from slimcut.graph.state import copy_with
 from slimcut.models.heads import resize_heads
 from slimcut.models.identify import identify
@@ -54,13 +55,14 @@ def rebuild(checkpoint: Checkpoint, model: nn.Module | None, path: Path) -> nn.M
     if model is not None and plan_of(model).tensors:
         raise SlimcutError("The model passed to load has been cut already. Pass a new instance of its class.")
     with torch.random.fork_rng(devices=()), _no_larger_than(checkpoint, path):
-        uncut = build(str(card.architecture), options=card.options) if model is None else copy_with(model, {})
+        uncut = build(str(card.architecture), options=card.options) if model is None else copy_with(unmasked(model), {})
         resize_heads(uncut, card.heads)
     restored = cut(uncut, checkpoint.plan, share=True)
+    weights = with_masks_applied(checkpoint.tensors)
     for name, tensor in restored.state_dict(keep_vars=True).items():
-        if name in checkpoint.tensors and tensor.is_floating_point():
-            tensor.data = tensor.data.to(checkpoint.tensors[name].dtype)
-    load_weights(restored, checkpoint.tensors, path)
+        if name in weights and tensor.is_floating_point():
+            tensor.data = tensor.data.to(weights[name].dtype)
+    load_weights(restored, weights, path)
     return with_card(restored.eval(), card)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from slimcut.errors import SlimcutError, first_line
+from slimcut.errors import SlimcutError, first_line, raise_if_out_of_memory
 from slimcut.graph._dispatch import operator_name
 from slimcut.graph.flow import Flow
 from slimcut.graph.layers import BATCH_NORMS, WEIGHTED
@@ -86,6 +86,7 @@ def apply_rule(flow: Flow, op: Op) -> None:
         try:
             rule(flow, op)
         except Exception as error:  # a use that the rule did not foresee: keep the channels rather than fail
+            raise_if_out_of_memory(error)
             for value in (*op.inputs, *op.outputs):
                 flow.pin(
                     op, flow.identities(value), f"is used in a way that its rule cannot follow ({first_line(error)})"
