@@ -63,12 +63,15 @@ def test_plans_compose_over_rounds(name, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("version", "resizing"), [(1, (1.0, "bilinear")), (2, (0.875, "bicubic")), (3, (0.875, "bicubic"))]
+    ("version", "resizing"),
+    [(1, (1.0, "bilinear")), (2, (0.875, "bicubic")), (3, (0.875, "bicubic")), (4, (0.875, "bicubic"))],
 )
 def test_every_released_version_still_opens(version, resizing):
     model = slimcut.load(FIXTURES / f"format-{version}.safetensors")
     assert (card_of(model).crop, card_of(model).interpolation) == resizing
     assert card_of(model).classes == ("cat", "dog", "eel")
+    colours = ("stretch", {"uint16": (0, 4095)}, 255) if version == 4 else ("crop", {"uint16": (0, 65535)}, None)
+    assert (card_of(model).resize, card_of(model).pixel_ranges, card_of(model).background) == colours
     assert [model.features[index].out_channels for index in (0, 4)] == [4, 6]
     expected = json.loads((FIXTURES / "format-1.json").read_text())
     torch.testing.assert_close(
@@ -81,7 +84,7 @@ def test_every_released_version_still_opens(version, resizing):
 def test_the_file_carries_its_card_and_is_byte_stable(saved):
     with safe_open(saved, "pt") as file:
         header = json.loads(file.metadata()["slimcut"])
-    assert (header["format_version"], header["classes"][0], header["image_size"]) == (3, "猫", 32)
+    assert (header["format_version"], header["classes"][0], header["image_size"]) == (4, "猫", 32)
     slimcut.save(slimcut.load(saved), again := saved.with_name("again.safetensors"))
     assert again.read_bytes() == saved.read_bytes()
 
@@ -124,8 +127,8 @@ def test_a_damaged_file_gives_an_error_never_a_model(saved):
 
 
 def test_a_newer_version_says_to_upgrade(saved):
-    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 4})})
-    with pytest.raises(slimcut.SlimcutError, match=r"version 4.*Upgrade"):
+    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 5})})
+    with pytest.raises(slimcut.SlimcutError, match=r"version 5.*Upgrade"):
         slimcut.load(newer)
 
 
@@ -213,6 +216,11 @@ def test_onnx_is_one_file_for_any_batch_with_metadata_and_no_paths(saved, tmp_pa
         "std": [0.229, 0.224, 0.225],
         "crop": 1.0,
         "interpolation": "bilinear",
+        "resize": "crop",
+        "fill": [0, 0, 0],
+        "pixel_ranges": {},
+        "background": None,
+        "activation": None,
     }
     images = torch.randn(7, 3, 32, 32)
     torch.testing.assert_close(torch.from_numpy(session.run(None, {"input": images.numpy()})[0]), model(images))

@@ -1,5 +1,6 @@
 """What a model carries besides its weights: how to build it, its classes and its preprocessing."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -8,7 +9,15 @@ from slimcut.errors import SlimcutError
 
 _ATTRIBUTE = "_slimcut_card"
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
+_PREPROCESSING = (
+    *("classes", "image_size", "mean", "std", "crop", "interpolation", "resize", "fill"),
+    *("pixel_ranges", "background", "activation"),
+)
 _Model = TypeVar("_Model")
+
+MAKER = "slimcut"  # each file of a report says so, which tells it from a user's
+RESIZINGS = ("crop", "stretch", "pad")
+PIXEL_TYPES = ("uint16", "int32", "float32")
 
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -23,11 +32,17 @@ class Card:
     image_size: int | None = None
     mean: tuple[float, ...] | None = None  # of pixels scaled to 0..1
     std: tuple[float, ...] | None = None
-    crop: float = 1.0  # the share of an image's shorter side that the centre square takes
+    crop: float = 1.0  # the share of each side that stays, once `resize` has made the image square
     interpolation: str = "bilinear"
+    resize: str = "crop"
+    fill: tuple[int, ...] = (0, 0, 0)  # the colour of the padding
+    pixel_ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # black and white, by pixel type
+    background: int | None = None  # the grey that shows through transparent pixels; None drops alpha
+    activation: str | None = None  # "softmax" or "sigmoid", if the outputs are probabilities already
 
     def __post_init__(self) -> None:
-        kinds = {"architecture": str | None, "options": Mapping, "heads": Mapping, "trained": bool}
+        kinds: dict[str, Any] = {"architecture": str | None, "trained": bool}
+        kinds |= dict.fromkeys(("options", "heads", "pixel_ranges"), Mapping)
         for name in (name for name, kind in kinds.items() if not isinstance(getattr(self, name), kind)):
             raise TypeError(f"{name} cannot be {type(getattr(self, name)).__name__}")
         for name, kind in (("classes", str), ("mean", float), ("std", float)):
@@ -45,10 +60,26 @@ class Card:
                 f"The crop must be a share above 0, and the interpolation one of {', '.join(_INTERPOLATIONS)}; not "
                 f"{self.crop!r} and {self.interpolation!r}."
             )
+        if self.resize not in RESIZINGS:
+            raise SlimcutError(f"Images are resized by one of {', '.join(RESIZINGS)}; not {self.resize!r}.")
+        if self.activation not in (None, "softmax", "sigmoid"):
+            raise SlimcutError(f"The activation is 'softmax', 'sigmoid' or None, not {self.activation!r}.")
+        self._check_colours()
+
+    def _check_colours(self) -> None:
+        ranges = {kind: tuple(map(float, ends)) for kind, ends in self.pixel_ranges.items()}
+        object.__setattr__(self, "pixel_ranges", ranges)
+        object.__setattr__(self, "fill", tuple(self.fill))
+        for kind, ends in ranges.items():
+            if kind not in PIXEL_TYPES or len(ends) != 2 or not -math.inf < ends[0] < ends[1] < math.inf:
+                raise SlimcutError(f"A pixel range is the values of black and white, such as 0,4095; not {ends}.")
+        levels = (*self.fill, self.background or 0)
+        if len(self.fill) != 3 or not all(isinstance(each, int) and 0 <= each <= 255 for each in levels):
+            raise SlimcutError("The fill is three whole numbers from 0 to 255, and the background is one.")
 
     def preprocessing(self) -> dict[str, Any]:
         """What a program needs to feed the model and name its outputs."""
-        return {key: getattr(self, key) for key in ("classes", "image_size", "mean", "std", "crop", "interpolation")}
+        return {key: getattr(self, key) for key in _PREPROCESSING}
 
 
 def card_of(model: object) -> Card:

@@ -16,8 +16,9 @@ from slimcut.card import Card
 from slimcut.errors import SlimcutError, first_line
 from slimcut.pruning.plan import Plan, plan_of
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 METADATA_KEY = "slimcut"
+WHOLE_RANGE = {"uint16": (0, 65535)}  # by which the models of files that name no range were fed
 MOST_HEADER_BYTES = 8_000_000  # a ResNet-152 with 21,000 class names takes under 1 MB
 
 
@@ -101,6 +102,8 @@ def read_checkpoint(path: Path) -> Checkpoint:
             tensors |= {name: tensor.float() for name, tensor in tensors.items() if tensor.dtype == torch.float16}
         if version == 1:
             header |= {"crop": 1.0, "interpolation": "bilinear"}  # what every image got
+        if version <= 3:
+            header["pixel_ranges"] = WHOLE_RANGE
         card = Card(**header)
         for name, width in card.heads.items():
             if len(tensors[f"{name}.weight"]) != width or not tensors[f"{name}.weight"].numel():

@@ -7,8 +7,10 @@ import onnxruntime
 import torch
 
 from slimcut.card import Card
-from slimcut.deploy.checkpoint import METADATA_KEY
+from slimcut.deploy.checkpoint import METADATA_KEY, WHOLE_RANGE
 from slimcut.errors import ExportError, SlimcutError, first_line
+
+onnxruntime.disable_telemetry_events()  # for a program that loaded it before slimcut, and for Windows
 
 
 class OnnxModel:
@@ -38,6 +40,7 @@ class OnnxModel:
     @property
     def card(self) -> Card:
         try:
-            return Card(**json.loads(self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "{}")))
-        except (TypeError, ValueError, RecursionError) as error:
+            stored = json.loads(self._session.get_modelmeta().custom_metadata_map.get(METADATA_KEY, "{}"))
+            return Card(**{"pixel_ranges": WHOLE_RANGE, **stored} if stored else {})
+        except (TypeError, ValueError, AttributeError, RecursionError) as error:
             raise SlimcutError(f"The slimcut metadata of {self._name} is damaged ({first_line(error)}).") from error
