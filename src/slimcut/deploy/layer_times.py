@@ -12,6 +12,7 @@ from slimcut.deploy.measure import timings
 from slimcut.deploy.runtime import OnnxModel
 from slimcut.graph.layers import LayerCall, layer_call
 from slimcut.graph.trace import Op, Trace
+from slimcut.progress import tracked
 from slimcut.pruning.costs import LayerTime
 
 _COPIES, _MOST_WEIGHTS = 4, 10_000_000
@@ -102,7 +103,7 @@ def _time(shape: _Shape, batch: int, threads: int) -> LayerTime:
 def layer_times(trace: Trace, samples: int, batch: int, threads: int) -> dict[str, LayerTime]:
     """By the name of the weight. `samples` is how many the trace was recorded on. Each shape is timed once."""
     times: dict[str, LayerTime] = {}
-    for op in trace.ops:
+    for op in tracked(trace.ops, "timing the layers"):
         if op.outputs and (call := layer_call(op)):
             time, earlier = _time(_shape(op, call, samples), batch, threads), times.get(call.weight)
             times[call.weight] = replace(time, ms=time.ms + earlier.ms) if earlier else time

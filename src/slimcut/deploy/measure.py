@@ -11,30 +11,39 @@ import torch
 from torch import nn
 
 from slimcut.errors import SlimcutError
+from slimcut.graph.activation import class_logits
 from slimcut.graph.example import call, tensors_in
 from slimcut.graph.state import copy_with
+from slimcut.progress import tracked
 
 
-def accuracy(predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
-    """Top-1, from 0 to 1."""
-    right = right_answers(predict, batches)
-    return int(right.sum()) / len(right)
+def predictions(
+    predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[torch.Tensor, torch.Tensor]], activation: str | None
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """For each image, the class that scores highest, and its label."""
+    guesses, truths = [torch.zeros(0).long()], [torch.zeros(0).long()]
+    with torch.no_grad():
+        for images, labels in batches:
+            output = next(tensors_in(predict(images)))
+            logits = class_logits(output, len(images), activation) if not output.numel() % len(images) else output
+            if logits.ndim != 2 or logits.shape[1] <= labels.max():
+                raise SlimcutError(
+                    f"The model gives outputs of shape {tuple(output.shape)}, not one score for each of the classes."
+                )
+            guesses.append(logits.argmax(1).cpu())
+            truths.append(labels.cpu())
+    return torch.cat(guesses), torch.cat(truths)
 
 
 def right_answers(
-    predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[torch.Tensor, torch.Tensor]]
+    predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[torch.Tensor, torch.Tensor]], activation: str | None
 ) -> torch.Tensor:
-    """For each image, whether its class scores highest."""
-    right = []
-    with torch.no_grad():
-        for images, labels in batches:
-            logits = next(tensors_in(predict(images)))
-            if logits.ndim != 2 or logits.shape[1] <= labels.max():
-                raise SlimcutError(
-                    f"The model gives outputs of shape {tuple(logits.shape)}, not one score for each of the classes."
-                )
-            right += (logits.argmax(1).cpu() == labels).tolist()
-    return torch.tensor(right)
+    return torch.eq(*predictions(predict, batches, activation))
+
+
+def accuracy(right: torch.Tensor) -> float:
+    """Top-1, from 0 to 1."""
+    return int(right.sum()) / len(right)
 
 
 @dataclass(frozen=True)
@@ -51,18 +60,23 @@ class Timing:
 def timings(calls: Sequence[Callable[[], object]], rounds: int = 7, seconds: float = 0.02) -> list[Timing]:
     """The calls take turns, so that a busy spell slows them alike. A turn is a warm-up and `seconds` of timed calls."""
     times: list[list[float]] = [[] for _ in calls]
-    for _ in range(rounds):
+    for _ in tracked(range(rounds), "timing"):
         for run, samples in zip(calls, times, strict=True):
             run()
             end = (now := time.perf_counter()) + seconds
             while (start := now) < end:
-                run()
-                samples.append(1000 * ((now := time.perf_counter()) - start))
+                count = 0
+                while now == start:  # a coarse clock stands still for several calls
+                    run()
+                    count, now = count + 1, time.perf_counter()
+                samples.append(1000 * (now - start) / count)
     quartiles = (statistics.quantiles(samples, method="inclusive") for samples in times)
     return [Timing(median, (low, high)) for low, median, high in quartiles]
 
 
-def torch_timings(models: Sequence[nn.Module], example: Any, threads: int | None = None) -> list[Timing]:
+def torch_timings(
+    models: Sequence[nn.Module], example: Any, threads: int | None = None, rounds: int = 7
+) -> list[Timing]:
     """Of one call in eval mode, on the example's device."""
 
     def run(model: nn.Module) -> None:
@@ -74,6 +88,6 @@ def torch_timings(models: Sequence[nn.Module], example: Any, threads: int | None
     torch.set_num_threads(threads or usual)
     try:
         with torch.no_grad():
-            return timings([partial(run, copy_with(model, {}, share=True).eval()) for model in models])
+            return timings([partial(run, copy_with(model, {}, share=True).eval()) for model in models], rounds)
     finally:
         torch.set_num_threads(usual)

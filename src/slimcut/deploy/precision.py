@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -12,12 +12,14 @@ from torch import nn
 from slimcut.card import card_of
 from slimcut.deploy import fp16, int8
 from slimcut.deploy.blame import at_fault
-from slimcut.deploy.onnx_file import Flat, as_file, inputs_of, outputs_of, to_graph
+from slimcut.deploy.onnx_file import Flat, as_file, inputs_of, outputs_of
 from slimcut.deploy.ranges import observe
 from slimcut.deploy.runtime import OnnxModel
 from slimcut.deploy.target import Target
+from slimcut.deploy.tracing import Tracer
 from slimcut.errors import ExportError, SlimcutError, first_line
-from slimcut.progress import log, tracked
+from slimcut.graph.activation import final_activation
+from slimcut.progress import tracked
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.outputs import distance
 
@@ -30,14 +32,24 @@ class Export:
     kept: Mapping[str, str]  # the layers that stay float32, with the reason
 
 
-def export(model: nn.Module, example: Any, target: Target, keep: Collection[str], data: Calibration | None) -> Export:
+def export(
+    model: nn.Module,
+    example: Any,
+    target: Target,
+    keep: Collection[str],
+    data: Calibration | None,
+    tracer: Tracer,
+    strictness: float = 1,
+) -> Export:
     """The layers in `keep` stay float32. The result is compared with the model on samples that did not calibrate it.
 
     Without `data`, a lower precision is neither calibrated nor compared: such a file is good only for measuring.
+    `strictness` divides the tolerance.
     """
-    flat, card = Flat(model, example), card_of(model)
+    flat = Flat(model, example)
+    card = replace(card_of(model), activation=final_activation(model, example))
     checks = data and (data.held_out or data.head)
-    graph = to_graph(flat, checks[0] if checks else example)
+    graph = tracer.graph(flat, checks[0] if checks else example)
     if target.precision == "fp32":
         return Export(as_file(graph, card), {})
 
@@ -45,7 +57,8 @@ def export(model: nn.Module, example: Any, target: Target, keep: Collection[str]
     ranges = observe(graph, tracked(batches, f"calibrating {target.precision}") if data else batches)
     halves = target.precision == "fp16"
     operations = fp16.OPERATIONS if halves else int8.WEIGHTED if target.symmetric else int8.OPERATIONS
-    layers = _layers(graph, operations, ranges.keys())
+    ending = int8.past_the_layers(graph)
+    layers = {node: each for node, each in _layers(graph, operations, ranges.keys()).items() if node not in ending}
     unsafe = fp16.out_of_range(graph, ranges) if halves and data else set()
     kept = {layers[node][0]: "its values are out of float16's range" for node in layers if node in unsafe}
     sizes = {node: size for node, (name, size) in layers.items() if name not in keep and name not in kept}
@@ -67,8 +80,7 @@ def export(model: nn.Module, example: Any, target: Target, keep: Collection[str]
             total = sum(distance(each, runtime(*inputs)) for each, inputs in zip(wanted, batches, strict=True))
             return total / sum(len(inputs[0]) for inputs in batches)
 
-        log.info(f"Comparing {target.precision} with the model, to find any layers that must stay fp32...")
-        faults = at_fault(sizes, harm, _TOLERANCES[target.precision])
+        faults = at_fault(sizes, harm, _TOLERANCES[target.precision] / strictness)
     kept |= {
         layers[node][0]: f"in {target.precision} it changes the outputs too much" for node in sizes if node in faults
     }

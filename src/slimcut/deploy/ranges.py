@@ -9,7 +9,7 @@ import torch
 from slimcut.deploy.onnx_file import Inputs
 from slimcut.deploy.runtime import OnnxModel
 
-_BATCH_VALUES = 100_000  # of the input, since every tensor of a batch is held at once
+_BATCH_VALUES = 400_000  # of the input, since every tensor of a batch is held at once
 
 Ranges = Mapping[str, tuple[float, float]]
 

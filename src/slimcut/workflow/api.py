@@ -13,9 +13,11 @@ from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import torch_timings
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
+from slimcut.graph.masks import unmasked
 from slimcut.graph.state import copy_with
 from slimcut.pruning.budget import Amount
 from slimcut.pruning.costs import count_params, macs_on
+from slimcut.pruning.cut import require_rebuildable
 from slimcut.pruning.prune import Pruner, PruneResult
 from slimcut.pruning.request import Request
 from slimcut.workflow.exporting import Exporter
@@ -48,6 +50,7 @@ def prune(
         max_size, max_params, max_macs, ratio, threshold, scope, protect, round_to, criterion, recovery, max_latency
     )
     _require_module(model)
+    model = unmasked(model)
     exporter = Exporter(model, example, Target(precision), onnx_optional=True)
     pruner = Pruner(model, example, data, calibration, unused, exporter.gauge)
     if max_latency is not None:
@@ -85,6 +88,7 @@ def save(
 ) -> None:
     """Write the model, cut or not, as one safetensors file. The other keywords describe its classes and input."""
     _require_module(model)
+    require_rebuildable(model := unmasked(model))
     target = Target(precision, keep_float=keep_float)
     if target.precision == "int8":
         raise SlimcutError("A safetensors file stays trainable, so it is fp32 or fp16. Use export_onnx for int8.")
@@ -107,7 +111,7 @@ def export_onnx(
     Returns the layers that stay float32, with the reasons. The other keywords are those of `save`.
     """
     _require_module(model)
-    model = with_card(copy_with(model, {}, share=True), updated(card_of(model), preprocessing))
+    model = with_card(copy_with(unmasked(model), {}, share=True), updated(card_of(model), preprocessing))
     target = Target(precision, symmetric, keep_float)
     if target.precision == "int8" and data is None:
         raise SlimcutError("int8 is calibrated on real inputs. Pass `data`: some batches of training samples.")

@@ -17,6 +17,7 @@ from slimcut.deploy.onnx_file import inputs_of
 from slimcut.deploy.precision import Export, export
 from slimcut.deploy.runtime import OnnxModel
 from slimcut.deploy.target import WEIGHT_BYTES, Target
+from slimcut.deploy.tracing import Tracer
 from slimcut.errors import ExportError, SlimcutError
 from slimcut.graph.example import batch_size
 from slimcut.graph.trace import Trace, owner, within
@@ -47,9 +48,12 @@ class Exporter:
     `example` may be None if only `saved` is needed.
     """
 
-    def __init__(self, model: nn.Module, example: Any, target: Target, onnx_optional: bool = False) -> None:
+    def __init__(
+        self, model: nn.Module, example: Any, target: Target, onnx_optional: bool = False, tracer: Tracer | None = None
+    ) -> None:
         """With `onnx_optional`, a model that ONNX cannot hold has the size of the only file there can be."""
         self.target, self._example, self._onnx_optional = target, example, onnx_optional
+        self.tracer = tracer or Tracer()
         self.kept: dict[str, str] = {}  # with the reasons
         self._heads: list[str] = []
         if target.precision != "fp32":
@@ -78,23 +82,23 @@ class Exporter:
     @property
     def samples(self) -> int:
         """How many calibrate an export. An eighth as many again are drawn to compare it on."""
-        return (
-            _FEWEST_SAMPLES
-            if self.target.precision == "fp32"
-            else max(_FEWEST_SAMPLES, default_samples(self._example) // 4)
-        )
+        usual = 0 if self.target.precision == "fp32" else default_samples(self._example) // 4
+        return max(_FEWEST_SAMPLES, usual)
 
-    def exported(self, model: nn.Module, data: Iterable[Any] | None) -> Export:
-        """The ONNX file, calibrated and compared with the model on `data`, or else on the example."""
+    def exported(self, model: nn.Module, data: Iterable[Any] | None, strictness: float = 1) -> Export:
+        """The ONNX file, calibrated and compared with the model on `data`, or else on the example.
+
+        `strictness` divides the tolerance for a lower precision.
+        """
         if data is None and self.target.precision == "fp32":
             return Export(self._stand_in(model), {})
         calibration = Calibration([self._example] if data is None else data, self._example, self.samples)
-        result = export(model, self._example, self.target, self._kept_in(model), calibration)
+        result = export(model, self._example, self.target, self._kept_in(model), calibration, self.tracer, strictness)
         self.kept |= result.kept
         return Export(result.content, self._kept_in(model))
 
     def _stand_in(self, model: nn.Module) -> bytes:
-        return export(model, self._example, self.target, self._kept_in(model), None).content
+        return export(model, self._example, self.target, self._kept_in(model), None, self.tracer).content
 
     def counted(self, saved: int, exported: int) -> int:
         """What a size budget counts of the two files' sizes."""
@@ -135,4 +139,4 @@ class Exporter:
         def times(trace: Trace) -> dict[str, LayerTime]:
             return layer_times(trace, batch_size(self._example), self.target.latency_batch, self.threads)
 
-        return Gauge(self.size, WEIGHT_BYTES[self.target.precision], self.latency, times)
+        return Gauge(self.size, WEIGHT_BYTES[self.target.precision], self.latency, times, self._kept_in)
