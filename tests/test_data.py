@@ -1,4 +1,5 @@
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,7 +13,7 @@ import slimcut
 from slimcut.card import Card, card_of
 from slimcut.data import batches
 from slimcut.data.batches import Batches
-from slimcut.data.images import Images, decode
+from slimcut.data.images import Images, decode_all
 from slimcut.data.sources import open_data
 
 CARD = Card(image_size=16, mean=(0.5, 0.4, 0.3), std=(0.2, 0.25, 0.5))
@@ -120,4 +121,4 @@ def test_cifar_comes_through_torchvision(name, monkeypatch, tmp_path):
     monkeypatch.setattr(torchvision.datasets.cifar, "check_integrity", lambda *_: True)
     dataset = open_data(name)
     assert (dataset.classes, dataset.test.labels.tolist()) == (("ant", "bee"), [0, 1])
-    assert decode(dataset.train.pictures[0], 32, 3)[5, 5].tolist() == [10, 20, 30]
+    assert decode_all(dataset.train.pictures[:1], replace(CARD, image_size=32))[0, 5, 5].tolist() == [10, 20, 30]

@@ -6,6 +6,7 @@ import shutil
 import struct
 import unicodedata
 import zlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +17,8 @@ from PIL import Image
 from slimcut import SlimcutError
 from slimcut.card import Card
 from slimcut.data import batches
-from slimcut.data.batches import Batches
-from slimcut.data.images import decode
+from slimcut.data.batches import read_splits
+from slimcut.data.images import decode_all
 from slimcut.data.sources import open_data
 from tests.conftest import SMALL
 
@@ -34,7 +35,7 @@ def contents(root):
     """Each split's pixels and labels."""
     dataset = open_data(str(root))
     splits = (*dataset.for_training(), dataset.reported[1])
-    return [torch.cat(part) for each in splits for part in zip(*Batches(each, CARD).in_order(), strict=True)]
+    return [torch.cat(part) for each in read_splits(splits, CARD) for part in zip(*each.in_order(), strict=True)]
 
 
 def turned(image, path):
@@ -89,7 +90,12 @@ def test_a_messy_folder_gives_what_the_clean_one_does(folders, copied, tmp_path)
 def test_jpegs_of_any_size_and_mode_come_out_upright_and_alike(mode, tmp_path):
     smooth = Image.fromarray(GREY[:3, :3]).resize((16, 16), Image.Resampling.BICUBIC)
     turned(smooth.resize((96, 96), Image.Resampling.BICUBIC).convert("RGB").convert(mode), tmp_path / "a.JPG")
-    assert np.abs(decode(str(tmp_path / "a.JPG"), 16, 3).astype(int) - np.asarray(smooth)[..., None]).mean() < 3
+    assert (
+        np.abs(
+            decode_all([str(tmp_path / "a.JPG")], CARD)[0].numpy().astype(int) - np.asarray(smooth)[..., None]
+        ).mean()
+        < 3
+    )
 
 
 def test_a_class_missing_from_the_test_split_shifts_no_label(copied):
@@ -155,6 +161,29 @@ def test_a_folder_called_test_is_scored_whole(cli, finished, folders):
     assert (scored["images"], scored["accuracy"]) == (120, finished[1].json["after"]["accuracy"])
 
 
+@pytest.mark.parametrize("place", ["runs/a", "Bag/old", "."])
+def test_a_run_folder_anywhere_in_the_data_adds_no_class_and_no_image(finished, copied, place):
+    before = contents(copied / "train")
+    shutil.copytree(finished[0], copied / "train" / place, dirs_exist_ok=True)
+    assert all(map(torch.equal, contents(copied / "train"), before))
+
+
+def test_copies_of_training_images_are_not_reported_on(cli, finished, copied, tmp_path):
+    for number, path in enumerate(sorted((copied / "train" / "Bag").iterdir())[:40]):
+        Image.open(path).convert("RGB").save(copied / "test" / "Bag" / f"copy {number}.{('bmp', 'png')[number % 2]}")
+    scored = cli("eval", finished[0] / "model.onnx", "--data", copied, "--json").json
+    assert (scored["images"], scored["accuracy"]) == (120, finished[1].json["after"]["accuracy"])
+    result = cli("train", "vgg:4", "--data", copied, "--epochs", 1, "--out", tmp_path / "a", "--json").json
+    assert result["images"] == 120
+    assert "40 of the 160 test images are copies" in result["warnings"][0]
+    shutil.rmtree(copied / "test")
+    shutil.copytree(copied / "train", copied / "test")
+    assert (
+        "All 300 test images are copies"
+        in cli("train", "vgg:4", "--data", copied, "--out", tmp_path / "b", status=2).stderr
+    )
+
+
 def png_header(width, height):
     chunks = (b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 0, 0, 0, 0), b"IDAT")
     framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in chunks)
@@ -212,7 +241,10 @@ def test_the_official_cifar_folder_or_the_one_above_it(tmp_path, hundred, protoc
         dataset = open_data(str(root))
         assert (dataset.classes, len(dataset.train)) == (("ant", "bee"), 2 if hundred else 10)
         assert dataset.test.labels.tolist() == [1, 0]
-        assert decode(dataset.test.pictures[1], 32, 3)[2, 5].tolist() == PLANES[1, 2 * 32 + 5 :: 1024].tolist()
+        assert (
+            decode_all(dataset.test.pictures, replace(CARD, image_size=32))[1, 2, 5].tolist()
+            == PLANES[1, 2 * 32 + 5 :: 1024].tolist()
+        )
 
 
 def test_a_cifar_file_cannot_run_code(tmp_path):

@@ -1,17 +1,21 @@
 """Serve normalised batches, from memory if the images fit and from disk if not, augmented a batch at a time."""
 
-from collections.abc import Iterable, Iterator
+import copy
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import torch
 
 from slimcut.card import Card
-from slimcut.data.images import Images, UnreadableImagesError, decode_all, require_readable
-from slimcut.progress import progress_bar
+from slimcut.data.colours import with_colours_of
+from slimcut.data.images import Images, UnreadableImagesError, decode_all
+from slimcut.progress import tracked
 
 MEMORY_LIMIT = 500_000_000  # bytes of pixels for one split
 _CHUNK = 256
+_GEOMETRY = ("image_size", "crop", "interpolation", "resize", "fill")
 _CPU = torch.device("cpu")
 _EVAL_PIXELS = 128 * 32 * 32
 
@@ -21,38 +25,47 @@ Batch = tuple[torch.Tensor, torch.Tensor]
 class Batches:
     def __init__(self, images: Images, card: Card) -> None:
         """Reads every image, also of a set that will stream, so that a bad file stops the run now."""
-        size, mean, std = card.image_size, card.mean, card.std
-        assert size and mean and std
-        self._images, self._size, self._card = images, size, card
-        self._mean, self._std = (255 * torch.tensor(values).view(-1, 1, 1) for values in (mean, std))
-        shape = (len(images), size, size, len(mean))
+        assert card.image_size and card.mean
+        shape = (len(images), card.image_size, card.image_size, len(card.mean))
         self._pixels = torch.empty(shape, dtype=torch.uint8) if torch.Size(shape).numel() <= MEMORY_LIMIT else None
         self._resident: dict[torch.device, torch.Tensor] = {}
-        problems: list[str] = []
-        with progress_bar("reading images") as advance:
-            for start in range(0, len(images), _CHUNK):
-                pictures = images.pictures[start : start + _CHUNK]
-                try:
-                    if self._pixels is not None:
-                        self._pixels[start : start + _CHUNK] = decode_all(pictures, card)
-                    elif not images.readable:
-                        require_readable(pictures, card)
-                except UnreadableImagesError as error:
-                    problems += error.problems
-                advance(start / len(images))
-        if problems:
-            raise UnreadableImagesError(problems)
+        self._size, self.card = card.image_size, card
+        self.images = images = images.surveyed(None if self._pixels is None else card, self._pixels)
+        if bad := images.among(images.problems):
+            raise UnreadableImagesError([images.problems[str(images.pictures[index])] for index in bad])
 
     def __len__(self) -> int:
-        return len(self._images)
+        return len(self.images)
 
-    def in_order(self, order: torch.Tensor | None = None) -> Iterator[Batch]:
-        """Every image once, unchanged."""
+    def subset(self, indices: torch.Tensor) -> "Batches":
+        part = copy.copy(self)
+        part.images, part._resident = self.images.subset(indices), {}
+        part._pixels = None if self._pixels is None else self._pixels[indices]
+        return part
+
+    def drawn(self, count: int) -> "Batches":
+        """A fixed random sample."""
+        return self.subset(torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:count])
+
+    def with_card(self, card: Card) -> "Batches":
+        """Decodes again only what the other card changes."""
+        if any(getattr(card, key) != getattr(self.card, key) for key in _GEOMETRY):
+            return Batches(self.images, card)
+        other = copy.copy(self)
+        other.card = card
+        recoloured = (card.pixel_ranges, card.background) != (self.card.pixel_ranges, self.card.background)
+        if recoloured and self._pixels is not None and (special := self.images.among(self.images.traits)):
+            other._pixels, other._resident = self._pixels.clone(), {}
+            for indices in tracked(torch.tensor(special).split(_CHUNK), "reading images"):
+                other._pixels[indices] = decode_all(self.images.subset(indices).pictures, card)
+        return other
+
+    def in_order(self, order: torch.Tensor | None = None, label: str = "scoring") -> Iterator[Batch]:
+        """Every image once, unchanged. No batch has a single image if that can be avoided: models may squeeze it."""
         order = torch.arange(len(self)) if order is None else order
-        for indices, pixels in self._read(
-            order.split(max(8, _EVAL_PIXELS // self._size**2)) if len(order) else (), _CPU
-        ):
-            yield self._normalised(pixels), self._images.labels[indices]
+        parts = order.tensor_split(math.ceil(len(order) / max(8, _EVAL_PIXELS // self._size**2))) if len(order) else ()
+        for indices, pixels in self._read(tracked(parts, label) if label else parts, _CPU):
+            yield self._normalised(pixels), self.images.labels[indices]
 
     def steps(self, batch_size: int) -> int:
         return max(1, len(self) // batch_size)
@@ -60,8 +73,8 @@ class Batches:
     def shuffled(
         self,
         batch_size: int,
-        flip: bool = False,
-        shift: float = 0,
+        flip: bool | torch.Tensor = False,
+        shift: float | torch.Tensor = 0,
         *,
         seed: int | None = None,
         skip: int = 0,
@@ -70,21 +83,27 @@ class Batches:
     ) -> Iterator[Batch]:
         """One epoch of whole batches. `shift` is the largest translation, as a share of the side.
 
-        A `seed` fixes the order and each image's augmentation, whichever batches are skipped, and whichever `part`
-        of each batch, as (number, count), is asked for. Images that fit in memory stay on the device.
+        `flip` and `shift` may hold a value for each class. A `seed` fixes the order and each image's augmentation,
+        whichever batches are skipped, and whichever `part` of each batch, as (number, count), is asked for. Images
+        that fit in memory stay on the device.
         """
         generator = None if seed is None else torch.Generator().manual_seed(seed)
         batches = torch.randperm(len(self), generator=generator).split(batch_size)[skip : self.steps(batch_size)]
-        reach = round(shift * self._size)
-        moves = torch.randint(2 * reach + 1, (2, len(self)), generator=generator).to(device)
-        mirrored = ((torch.rand(len(self), generator=generator) < 0.5) & flip).to(device)
-        labels = self._images.labels.to(device)
+        labels = self.images.labels
+        flips, shifts = (
+            each[labels] if isinstance(each, torch.Tensor) else torch.tensor(each) for each in (flip, shift)
+        )
+        reach = (shifts * self._size).round()
+        moves = ((torch.rand(2, len(self), generator=generator) * (2 * reach + 1)).floor() - reach).long().to(device)
+        mirrored = ((torch.rand(len(self), generator=generator) < 0.5) & flips).to(device)
+        labels = labels.to(device)
         for indices, pixels in self._read((each.tensor_split(part[1])[part[0]] for each in batches), device):
-            yield self._normalised(_augment(pixels, moves[:, indices] - reach, mirrored[indices])), labels[indices]
+            yield self._normalised(augmented(pixels, moves[:, indices], mirrored[indices])), labels[indices]
 
     def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
         images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
-        return images.sub_(self._mean.to(images.device)).div_(self._std.to(images.device))
+        mean, std = (255 * images.new_tensor(values).view(-1, 1, 1) for values in (self.card.mean, self.card.std))
+        return images.sub_(mean).div_(std)
 
     def _read(self, order: Iterable[torch.Tensor], device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if self._pixels is not None:
@@ -94,7 +113,7 @@ class Batches:
             return
 
         def read(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return indices.to(device), decode_all(self._images.subset(indices).pictures, self._card).to(device)
+            return indices.to(device), decode_all(self.images.subset(indices).pictures, self.card).to(device)
 
         with ThreadPoolExecutor(1) as reader:  # one batch ahead of the model
             ahead = None
@@ -106,8 +125,11 @@ class Batches:
                 yield ahead.result()
 
 
-def read_splits(splits: Iterable[Images], card: Card) -> list[Batches]:
-    """If any images cannot be read, the error counts those of all the splits."""
+def read_splits(splits: Sequence[Images], card: Card) -> list[Batches]:
+    """Their card also says how deep and transparent pixels are read. The first two splits decide that if they can.
+
+    If any images cannot be read, the error counts those of all the splits.
+    """
     read, problems = [], list[str]()
     for images in splits:
         try:
@@ -116,7 +138,9 @@ def read_splits(splits: Iterable[Images], card: Card) -> list[Batches]:
             problems += error.problems
     if problems:
         raise UnreadableImagesError(problems)
-    return read
+    for some in (read[:2], read[2:]):
+        card = with_colours_of(card, [traits for each in some for traits in each.images.own_traits()])
+    return [each.with_card(card) for each in read]
 
 
 @dataclass(frozen=True)
@@ -128,10 +152,10 @@ class Mixed:
 
     def __iter__(self) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(self.seed)
-        return self.batches.in_order(torch.randperm(len(self.batches), generator=generator))
+        return self.batches.in_order(torch.randperm(len(self.batches), generator=generator), label="")
 
 
-def _augment(pixels: torch.Tensor, moves: torch.Tensor, mirrored: torch.Tensor) -> torch.Tensor:
+def augmented(pixels: torch.Tensor, moves: torch.Tensor, mirrored: torch.Tensor) -> torch.Tensor:
     """Shift each NHWC image by its own rows and columns, reflecting at the border, and mirror some: one gather."""
     count, size = pixels.shape[:2]
     rows, columns = size - 1 - (size - 1 - (torch.arange(size, device=moves.device) + moves[..., None]).abs()).abs()

@@ -1,15 +1,23 @@
 """A data set's splits, and which of them may guide decisions."""
 
+import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from slimcut.data.images import Images, shorter_side
+from slimcut.data.images import Images
+from slimcut.data.pixels import sides
 from slimcut.errors import SlimcutError
 
 _VALIDATION_SHARE, _VALIDATION_MOST = 0.1, 2000
 _TEST_SHARE, _TEST_MOST = 0.2, 10_000
+
+
+def composed(name: str) -> str:
+    """macOS may store an accented letter as two characters."""
+    return unicodedata.normalize("NFC", name)
 
 
 @dataclass(frozen=True)
@@ -34,6 +42,20 @@ class Dataset:
         assert images
         return name, images
 
+    def with_classes(self, classes: Sequence[str]) -> "Dataset":
+        """Labels become positions in `classes`, and the images of any other class are left out."""
+        label_of = {composed(name): label for label, name in enumerate(classes)}
+        labels = torch.tensor([label_of.get(composed(name), -1) for name in self.classes])
+
+        def relabelled(images: Images | None) -> Images | None:
+            kept = images and images.subset((labels[images.labels] >= 0).nonzero()[:, 0])
+            return replace(kept, labels=labels[kept.labels]) if kept else None
+
+        train, val, test = map(relabelled, (self.train, self.val, self.test))
+        if not val and not test:
+            raise SlimcutError(f"There are no images of {', '.join(classes[:3])} to measure accuracy on.")
+        return Dataset(tuple(classes), train, val, test, self.made_split)
+
     def for_training(self) -> tuple[Images, Images]:
         """Images to train on, and images to decide on: val/ if test/ is there to report, or else part of train/."""
         if not self.train or len(self.train) < 3:
@@ -47,16 +69,17 @@ class Dataset:
         """For weights that may have been trained on all of train/: with one other split, half of it becomes val/."""
         if self.val and self.test:
             return self
-        halves = _hold_out(self.reported[1], len(self.reported[1]) // 2)
-        if halves is None:
+        images = self.reported[1]
+        halves = _hold_out(images, len(images) // 2) or _spaced(images, np.arange(len(images)), len(images) // 2)
+        if not len(halves[0]):
             raise SlimcutError("The images are too few to decide on and to report on. Add images to val/ and test/.")
         return replace(self, val=halves[1], test=halves[0])
 
     def typical_size(self) -> int | None:
         """The median shorter side of a sample of the images."""
         pictures = (self.train or self.reported[1]).pictures
-        sides = sorted(filter(None, map(shorter_side, pictures[:: max(1, len(pictures) // 50)])))
-        return sides[len(sides) // 2] if sides else None
+        shorter = sorted(map(min, filter(None, map(sides, pictures[:: max(1, len(pictures) // 50)]))))
+        return shorter[len(shorter) // 2] if shorter else None
 
 
 def _hold_out(images: Images, count: int) -> tuple[Images, Images] | None:

@@ -2,13 +2,16 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from itertools import filterfalse
 from pathlib import Path
 
 import torch
+from PIL import Image
 
-from slimcut.data.dataset import Dataset
+from slimcut.card import MAKER
+from slimcut.data.dataset import Dataset, composed
 from slimcut.data.images import Images
 from slimcut.errors import SlimcutError
 
@@ -27,28 +30,27 @@ _CLUTTER = ("__MACOSX", "@eaDir", "$RECYCLE.BIN")
 _Classes = dict[str, list[str]]  # each one's files
 
 
-def read_folders(root: Path, classes: Sequence[str] | None = None) -> Dataset:
-    """Labels follow `classes` if given, or else the sorted folder names of train/."""
+def read_folders(root: Path, known: Sequence[str] = ()) -> Dataset:
+    """The classes are the sorted folder names of train/, and then any `known` ones that only other splits have."""
     splits = _find_splits(root)
-    names = tuple(classes or splits.get("train") or next(iter(splits.values())))
-    if len(names) < 2:
-        raise SlimcutError(f"{root} has only the class {names[0]!r}. A classifier needs a folder for each of several.")
-    label_of = {_composed(name): label for label, name in enumerate(names)}
-    images = {}
+    names = {composed(name): name for name in splits.get("train") or next(iter(splits.values()))}
     for split, found in splits.items():
-        for name in (name for name in found if _composed(name) not in label_of):
-            known = "the model" if classes else "train/" if "train" in splits else "the other split"
-            raise SlimcutError(f"The class {name!r} is in the {split} split of {root}, but {known} does not have it.")
-        labels = torch.tensor([label_of[_composed(name)] for name, files in found.items() for _ in files])
+        for name in (name for name in found if composed(name) not in names):
+            if composed(name) not in map(composed, known):
+                other = "train/" if "train" in splits else "the other split"
+                raise SlimcutError(f"The class {name!r} is in the {split} split of {root}, but {other} lacks it.")
+            names[composed(name)] = name
+    if len(names) < 2 and not known:
+        raise SlimcutError(
+            f"{root} has only the class {min(names)!r}. A classifier needs a folder for each of several."
+        )
+    label_of, images = {name: label for label, name in enumerate(names)}, {}
+    for split, found in splits.items():
+        labels = torch.tensor([label_of[composed(name)] for name, files in found.items() for _ in files])
         images[split] = Images([file for files in found.values() for file in files], labels)
     if images.keys() == {"train"}:
-        return Dataset.unsplit(names, images["train"])
-    return Dataset(names, images.get("train"), images.get("val"), images.get("test"))
-
-
-def _composed(name: str) -> str:
-    """macOS may store an accented letter as two characters."""
-    return unicodedata.normalize("NFC", name)
+        return Dataset.unsplit(tuple(names.values()), images["train"])
+    return Dataset(tuple(names.values()), images.get("train"), images.get("val"), images.get("test"))
 
 
 def _find_splits(root: Path) -> dict[str, _Classes]:
@@ -99,9 +101,14 @@ def _own_images(folder: Path) -> bool:
 
 
 def _holds_images(folder: Path) -> bool:
-    """A run folder that was written into the data holds plots, not a class."""
-    is_run = (folder / "result.json").is_file() and (folder / "report.html").is_file()
-    return not is_run and next(image_files(folder), None) is not None
+    return next(image_files(folder), None) is not None
+
+
+def _is_plot(file: str) -> bool:
+    """A run folder may lie anywhere in the data."""
+    with suppress(Exception), Image.open(file) as image:
+        return image.info.get("Software") == MAKER
+    return False
 
 
 def _classes_in(folder: Path) -> _Classes:
@@ -122,4 +129,5 @@ def image_files(folder: Path) -> Iterator[str]:
             continue
         seen.add(real)
         children[:] = sorted(filter(_visible, children))
-        yield from (f"{parent}{os.sep}{name}" for name in sorted(filter(_is_image, names)))
+        files = (f"{parent}{os.sep}{name}" for name in sorted(filter(_is_image, names)))
+        yield from filterfalse(_is_plot, files) if real.name == "plots" else files

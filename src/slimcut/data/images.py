@@ -1,30 +1,24 @@
-"""Labelled images, and how one becomes the model's square of pixels."""
+"""Labelled images, and decoding many of them."""
 
 import hashlib
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
 
 from slimcut.card import Card
-from slimcut.errors import SlimcutError, first_line
+from slimcut.data.pixels import Picture, Traits, fitted, read, sides
+from slimcut.errors import SlimcutError, first_line, raise_if_out_of_memory
+from slimcut.progress import progress_bar, tracked
 
-MOST_PIXELS = 250_000_000  # the largest phone cameras take 200 million
 _NAMED = 10
 _MANY = 100_000
-
-Picture = str | NDArray[np.uint8]
-"""A file's path, or pixels as rows by columns, with or without a colour axis."""
-
-_Result = TypeVar("_Result")
+_CHUNK = 256
 _DECODERS = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "slimcut-decode")  # Pillow releases the GIL
 
 
@@ -41,25 +35,63 @@ class UnreadableImagesError(SlimcutError):
 class Images:
     pictures: Sequence[Picture]
     labels: torch.Tensor
-    fingerprints: NDArray[np.int64] | None = None  # once they are known
-    readable: bool = False  # whether all have been decoded
+    fingerprints: NDArray[np.int64] | None = None  # of the files, once they are known
+    digests: NDArray[np.int64] | None = None  # of the pixels, once all have been decoded
+    traits: Mapping[str, Traits] = field(default_factory=dict)  # by path; this may also hold other splits' pictures
+    problems: Mapping[str, str] = field(default_factory=dict)  # likewise: why a picture cannot be read
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def subset(self, indices: torch.Tensor) -> "Images":
-        known = None if self.fingerprints is None else self.fingerprints[indices.cpu().numpy()]
-        return Images([self.pictures[index] for index in indices.tolist()], self.labels[indices], known, self.readable)
+        places = indices.cpu().numpy()
+        fingerprints, digests = (None if each is None else each[places] for each in (self.fingerprints, self.digests))
+        pictures = [self.pictures[index] for index in indices.tolist()]
+        return replace(self, pictures=pictures, labels=self.labels[indices], fingerprints=fingerprints, digests=digests)
+
+    def by_class(self, most: int | torch.Tensor) -> torch.Tensor:
+        """The positions of a fixed random draw: up to `most` images of each class, or up to each one's own number."""
+        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        labels, places = self.labels[order].sort(stable=True)
+        ranks = torch.arange(len(self)) - torch.searchsorted(labels, labels)
+        return order[places[ranks < (most if isinstance(most, int) else most[labels])].sort().values]
 
     def fingerprinted(self) -> "Images":
-        """So many files that they may leave the disk cache are also decoded now, which saves reading them again."""
+        """So many files that they may leave the disk cache are decoded now, which saves reading them again."""
         if self.fingerprints is not None:
             return self
-        fingerprints, readable = np.empty(len(self), np.int64), len(self) > _MANY
-        for index, picture in enumerate(self.pictures):
-            fingerprints[index] = _fingerprint(picture)
-            readable = readable and _is_readable(picture)
-        return Images(self.pictures, self.labels, fingerprints, readable)
+        if len(self) > _MANY:
+            images = self.surveyed()
+            return replace(images, fingerprints=images.digests)
+        prints = (_fingerprint(picture) for picture in tracked(self.pictures, "comparing files"))
+        return replace(self, fingerprints=np.fromiter(prints, np.int64, len(self)))
+
+    def surveyed(self, card: Card | None = None, into: torch.Tensor | None = None) -> "Images":
+        """With what decoding every picture shows. Given a card, their pixels go `into` a tensor."""
+        if self.digests is not None and into is None:
+            return self
+        digests, traits, problems = np.zeros(len(self), np.int64), {}, {}
+        with progress_bar("reading images") as advance:
+            for start in range(0, len(self), _CHUNK):
+                pictures = self.pictures[start : start + _CHUNK]
+                for index, (picture, each) in enumerate(zip(pictures, _decoded(pictures, card), strict=True), start):
+                    if isinstance(each, str):
+                        problems[str(picture)], digests[index] = each, _fingerprint(picture)
+                        continue
+                    pixels, digests[index], special = each
+                    if special:
+                        traits[str(picture)] = special
+                    if into is not None:
+                        into.numpy()[index] = pixels
+                advance((start + _CHUNK) / len(self))
+        return replace(self, digests=digests, traits=traits, problems=problems)
+
+    def own_traits(self) -> list[Traits]:
+        return [self.traits[str(self.pictures[index])] for index in self.among(self.traits)]
+
+    def among(self, known: Mapping[str, object]) -> list[int]:
+        """The positions of the pictures that `traits` or `problems` has an entry for."""
+        return [at for at, each in enumerate(self.pictures if known else ()) if isinstance(each, str) and each in known]
 
 
 def _fingerprint(picture: Picture) -> int:
@@ -71,83 +103,27 @@ def _fingerprint(picture: Picture) -> int:
     return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
 
 
-def _open(picture: Picture) -> Image.Image:
-    image = Image.open(picture) if isinstance(picture, str) else Image.fromarray(picture)
-    if image.width * image.height > MOST_PIXELS:
-        image.close()
-        raise ValueError(f"{image.width:,} by {image.height:,} pixels is over the limit of {MOST_PIXELS:,}")
-    return image
+_Decoded = tuple[NDArray[np.uint8] | None, int, Traits | None]
 
 
-def shorter_side(picture: Picture) -> int | None:
-    """From the header, if that can be read."""
-    try:
-        with _open(picture) as image:
-            return min(image.size)
-    except Exception:
-        return None
+def _decoded(pictures: Sequence[Picture], card: Card | None, digests: bool = True) -> list[_Decoded | str]:
+    """Each one's pixels, digest and traits, or its problem. Small images decode faster than threads share them out."""
 
-
-def _upright(picture: Picture, channels: int) -> Image.Image:
-    try:
-        with _open(picture) as opened:
-            image = ImageOps.exif_transpose(opened)
-        if image.mode.startswith(("I", "F")):  # `convert` would clip these to white
-            values = np.asarray(image)
-            if image.mode == "F" or values.min() < 0 or values.max() > 65535:
-                raise ValueError("its pixels have no fixed range; save it with 8 or 16 bits")
-            image = Image.fromarray((values >> 8).astype(np.uint8))
-        image.info.pop("transparency", None)  # like an alpha channel, it is ignored
-        return image.convert("L" if channels == 1 else "RGB")
-    except Exception as error:  # each of Pillow's decoders has its own
-        raise UnreadableImagesError([f"{picture} ({first_line(error)})"]) from error
-
-
-def _is_readable(picture: Picture) -> bool:
-    try:
-        _upright(picture, 3)
-    except UnreadableImagesError:
-        return False
-    return True
-
-
-def decode(
-    picture: Picture, size: int, channels: int, crop: float = 1, interpolation: str = "bilinear"
-) -> NDArray[np.uint8]:
-    """Upright, with the centre square that takes `crop` of the shorter side scaled to `size`; channels last.
-
-    An image that already has that size has been prepared, and is not cropped again.
-    """
-    image = _upright(picture, channels)
-    if image.size != (size, size):
-        image = ImageOps.fit(image, (size, size), Image.Resampling[interpolation.upper()], bleed=(1 - crop) / 2)
-    return np.asarray(image).reshape(size, size, channels)
-
-
-def _for_each(read: Callable[[Picture], _Result], pictures: Sequence[Picture], card: Card) -> list[_Result]:
-    """All are tried before any failure is raised. Small images decode faster than threads can share them out."""
-
-    def attempt(picture: Picture) -> _Result | str:
+    def attempt(picture: Picture) -> _Decoded | str:
         try:
-            return read(picture)
-        except UnreadableImagesError as error:
-            return error.problems[0]
+            source = read(picture)
+            return fitted(source.image(card), card) if card else None, digests and source.digest, source.traits
+        except Exception as error:  # each of Pillow's decoders has its own
+            raise_if_out_of_memory(error)
+            return f"{picture} ({first_line(error)})"
 
-    results = list((_DECODERS.map if (card.image_size or 0) > 64 else map)(attempt, pictures))
-    if problems := [each for each in results if isinstance(each, str)]:
-        raise UnreadableImagesError(problems)
-    return [each for each in results if not isinstance(each, str)]
+    large = any(min(sides(picture) or [0]) > 64 for picture in pictures[:1])
+    return list((_DECODERS.map if large else map)(attempt, pictures))
 
 
 def decode_all(pictures: Sequence[Picture], card: Card) -> torch.Tensor:
     """uint8, NHWC."""
-    assert card.image_size and card.mean
-    one = partial(
-        decode, size=card.image_size, channels=len(card.mean), crop=card.crop, interpolation=card.interpolation
-    )
-    return torch.from_numpy(np.stack(_for_each(one, pictures, card)))
-
-
-def require_readable(pictures: Sequence[Picture], card: Card) -> None:
-    """Decodes each to its end, since a truncated file has a sound header."""
-    _for_each(lambda picture: _upright(picture, 3).size, pictures, card)
+    results = _decoded(pictures, card, digests=False)
+    if problems := [each for each in results if isinstance(each, str)]:
+        raise UnreadableImagesError(problems)
+    return torch.from_numpy(np.stack([each[0] for each in results]))  # type: ignore[misc]

@@ -8,28 +8,43 @@ import numpy as np
 import torch
 
 from slimcut.data.cifar import read_cifar
-from slimcut.data.dataset import Dataset
+from slimcut.data.dataset import Dataset, composed
 from slimcut.data.folders import read_folders
 from slimcut.data.images import Images
 from slimcut.errors import SlimcutError, first_line
+from slimcut.progress import progress_bar
 
 DEMO_DATA = "fashion-mnist-sample"
 
 
-def open_data(name: str, classes: Sequence[str] | None = None) -> Dataset:
-    """A folder of that name wins over a built-in set. With `classes`, labels are positions in it."""
+def open_data(name: str, classes: Sequence[str] | None = None, select: bool = False) -> Dataset:
+    """A folder of that name wins over a built-in set.
+
+    With `classes`, labels are positions in it. Any other class of the data is an error, or with `select` is left out.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
-        dataset = read_cifar(folder) or read_folders(folder, classes)
+        with progress_bar("listing images"):
+            dataset = read_cifar(folder) or read_folders(folder, classes or ())
     elif name.lower() in ("cifar10", "cifar100", DEMO_DATA):
         dataset = _fashion_sample() if name.lower() == DEMO_DATA else _cifar(name.upper())
     elif folder.exists():
         raise SlimcutError(f"{folder} is a file, and --data takes a folder. If it is an archive, unpack it.")
     else:
         raise SlimcutError(f"The data folder {folder} does not exist. Give a folder, or cifar10 or cifar100.")
-    if classes and tuple(classes) != dataset.classes:
-        raise SlimcutError(f"The model's classes ({', '.join(classes[:3])}, ...) are not those of {name}.")
-    return dataset
+    if not classes or tuple(classes) == dataset.classes:
+        return dataset
+    theirs, ours = ({composed(each): each for each in names} for names in (dataset.classes, classes))
+    strays, spare = (
+        [each for key, each in one.items() if key not in other] for one, other in ((theirs, ours), (ours, theirs))
+    )
+    if strays and (spare or not select):
+        unused = f", and the data has no {spare[0]!r}" if spare else ""
+        raise SlimcutError(
+            f"The class {strays[0]!r} of {name} is not among the model's{unused}. Rename the folder, or give "
+            f"--classes: the folders' names in the order of the model's outputs."
+        )
+    return dataset.with_classes(classes)
 
 
 def _cifar(name: str) -> Dataset:
