@@ -2,16 +2,23 @@
 
 import argparse
 import io
+import logging
+import re
 import zipfile
+from collections import defaultdict
 from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
 import torch
+import torchvision
 from safetensors.torch import save_file
 from torch import nn
 
 import slimcut
+from slimcut.card import card_of
+from slimcut.workflow.inputs import ModelOptions, open_for_classes
 from tests.conftest import SMALL
 from tests.oracles import assert_same_outputs, enliven
 
@@ -105,3 +112,117 @@ def test_a_pickled_model_is_refused_with_the_way_to_convert_it(tmp_path):
     torch.save(slimcut.create_model("vgg:8"), tmp_path / "whole.pt")
     with pytest.raises(slimcut.SlimcutError, match=r"model\.state_dict\(\)"):
         slimcut.create_model("vgg:8", weights=tmp_path / "whole.pt")
+
+
+def halved(state):
+    return {name: each / 2 if name == "classifier.weight" else each for name, each in state.items()}
+
+
+WRAPPED = {
+    "a criterion": lambda model: {
+        "state_dict": {**renamed(model.state_dict(), "", "net."), "criterion.weight": torch.ones(10)}
+    },
+    "a criterion and no prefix": lambda model: {**model.state_dict(), "loss_fn.pos_weight": torch.ones(10)},
+    "AveragedModel": lambda model: torch.optim.swa_utils.AveragedModel(model).state_dict(),
+    "a defaultdict": lambda model: {"model": model.state_dict(), "history": defaultdict(list, loss=[1.0])},
+    "an EMA beside": lambda model: {"state_dict": halved(model.state_dict()), "state_dict_ema": model.state_dict()},
+    "an EMA inside": lambda model: (
+        renamed(halved(model.state_dict()), "", "model.") | renamed(model.state_dict(), "", "ema.module.")
+    ),
+}
+
+
+@pytest.mark.parametrize("name", WRAPPED)
+def test_what_training_tools_wrap_around_the_weights(model, name, tmp_path, caplog):
+    logging.getLogger("slimcut").addHandler(caplog.handler)
+    torch.save(WRAPPED[name](model), tmp_path / "w.ckpt")
+    assert_same_outputs(slimcut.create_model(SMALL, weights=tmp_path / "w.ckpt"), model, EXAMPLE)
+    logging.getLogger("slimcut").removeHandler(caplog.handler)
+    assert ("averaged (EMA)" in caplog.text) == ("EMA" in name)
+
+
+@pytest.mark.parametrize("better", ["ema", "model"])
+def test_with_data_the_more_accurate_of_plain_and_averaged_weights_is_used(
+    cli, trained_file, folders, tmp_path, better
+):
+    good = slimcut.load(trained_file).state_dict()
+    bad = {**good, "classifier.bias": good["classifier.bias"] + torch.tensor([99, 0, 0])}
+    torch.save({"model": bad, "ema": bad, better: good}, tmp_path / "w.pt")
+    arguments = ("eval", SMALL, "--weights", tmp_path / "w.pt", "--image-size", 16, "--data", folders, "--json")
+    output = cli(*arguments)
+    assert output.json["accuracy"] > 0.8
+    assert f"Using {better!r}" in output.stderr
+    assert cli(*arguments, "--weights-key", "ema" if better == "model" else "model").json["accuracy"] < 0.4
+
+
+def test_old_densenet_names_load(tmp_path):
+    theirs = torchvision.models.densenet121().state_dict()
+    old = {re.sub(r"(denselayer\d+\.(norm|conv))([12])", r"\1.\3", name): each for name, each in theirs.items()}
+    torch.save(old, tmp_path / "w.pth")
+    torch.testing.assert_close(
+        slimcut.create_model("torchvision:densenet121", weights=tmp_path / "w.pth").state_dict(), theirs
+    )
+
+
+@pytest.mark.parametrize("name", ["resnet10t", "mobilenetv3_small_050"])
+def test_a_headless_timm_model_gets_a_head_that_reloads(cli, folders, tmp_path, name):
+    headless = enliven(timm.create_model(name, num_classes=0), torch.randn(16, 3, 32, 32))
+    slimcut.save(headless, tmp_path / "m.safetensors")
+    assert_same_outputs(slimcut.load(tmp_path / "m.safetensors"), headless, EXAMPLE)
+    torch.save(headless.state_dict(), tmp_path / "w.pt")
+    arguments = ("--weights", tmp_path / "w.pt", "--image-size", 16, "--data", folders, "--criterion", "norm")
+    result = cli(
+        "prune", f"timm:{name}", *arguments, "--recovery", "none", "--ratio", 0.1, "--out", tmp_path / "out", "--json"
+    ).json
+    assert result["before"]["accuracy"] > 0.7
+    assert slimcut.load(tmp_path / "out" / "model.safetensors")(EXAMPLE).shape == (2, 3)
+
+
+NO_NORMS = """
+import torch
+from torch import nn
+
+def plain():
+    pooled = nn.AdaptiveAvgPool2d(1), nn.Flatten()
+    return nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Conv2d(8, 8, 3), *pooled, nn.Linear(8, 3))
+
+def seeded():
+    torch.manual_seed(0)
+    model = plain()
+    nn.init.trunc_normal_(model[0].weight)
+    nn.init.orthogonal_(model[2].weight)
+    return model
+
+def loaded():
+    model = plain()
+    model.load_state_dict(torch.load(__file__ + ".pt"))
+    return model
+
+def with_a_new_head():
+    model = loaded()
+    model[5] = nn.Linear(8, 3)
+    return model
+"""
+
+
+@pytest.mark.parametrize(
+    ("factory", "trained", "blank_head"),
+    [("plain", False, False), ("seeded", False, False), ("loaded", True, False), ("with_a_new_head", True, True)],
+)
+def test_a_factory_without_batch_norm_is_trained_only_if_it_loads_weights(tmp_path, factory, trained, blank_head):
+    (path := tmp_path / "net.py").write_text(NO_NORMS)
+    torch.save(slimcut.create_model(f"{path}:plain").state_dict(), f"{path}.pt")
+    opened = open_for_classes(ModelOptions(f"{path}:{factory}"), 3)
+    assert (card_of(opened.model).trained, opened.blank_head) == (trained, blank_head)
+
+
+def test_a_timm_backbone_from_a_factory_keeps_its_own_normalisation(tmp_path):
+    torch.save(timm.create_model("tf_mobilenetv3_small_075", num_classes=0).state_dict(), tmp_path / "net.py.pt")
+    (tmp_path / "net.py").write_text(
+        "import timm, torch\n"
+        "def build():\n"
+        "    model = timm.create_model('tf_mobilenetv3_small_075', num_classes=3)\n"
+        "    model.load_state_dict(torch.load(__file__ + '.pt'), strict=False)\n"
+        "    return model\n"
+    )
+    assert card_of(slimcut.create_model(f"{tmp_path / 'net.py'}:build")).mean == (0.5, 0.5, 0.5)

@@ -4,28 +4,36 @@ import importlib
 import importlib.util
 import inspect
 import sys
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 
 from torch import nn
 
 from slimcut.errors import SlimcutError, first_line
+from slimcut.graph.masks import unmasked
+from slimcut.graph.origins import built_with_origins
 
 
 def from_factory(spec: str, num_classes: int | None) -> nn.Module:
-    """The factory gets `num_classes` only if it cannot do without."""
+    return with_random_weights(spec, num_classes)[0]
+
+
+def with_random_weights(spec: str, num_classes: int | None) -> tuple[nn.Module, set[str]]:
+    """The model, and the parameters that nothing has loaded. The factory gets `num_classes` only if it needs it."""
     location, _, name = spec.rpartition(":")
     try:
         factory = getattr(_import(location), name)
         wanted = inspect.signature(factory).parameters.get("num_classes")
-        model = factory(num_classes=num_classes or 10) if wanted and wanted.default is wanted.empty else factory()
+        options = {"num_classes": num_classes or 10} if wanted and wanted.default is wanted.empty else {}
+        model, random = built_with_origins(partial(factory, **options))
     except SlimcutError:
         raise
     except Exception as error:
         raise SlimcutError(f"Cannot build the model {spec} ({first_line(error)}).") from error
     if not isinstance(model, nn.Module):
         raise SlimcutError(f"{spec} returned {type(model).__name__}, not a torch.nn.Module.")
-    return model
+    return unmasked(model), {name.removesuffix("_orig") for name in random}
 
 
 def _import(location: str) -> ModuleType:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import nn
@@ -28,10 +29,27 @@ def find_heads(model: nn.Module, example: torch.Tensor) -> list[str]:
     return list(dict.fromkeys(heads))
 
 
+def is_headless(model: Any) -> bool:
+    """Whether it is a timm model with no classifier, which gives its features."""
+    return hasattr(model, "reset_classifier") and isinstance(model.get_classifier(), nn.Identity)
+
+
+def add_head(model: Any, width: int) -> None:
+    """In place, to a headless model."""
+    before = dict(model.named_modules())
+    model.reset_classifier(width)
+    model.train(model.training)
+    added = [name for name, each in model.named_modules() if each is not before.get(name) and hasattr(each, "weight")]
+    with_card(model, replace(card_of(model), heads={**card_of(model).heads, **dict.fromkeys(added, width)}))
+
+
 def resize_heads(model: nn.Module, widths: Mapping[str, int]) -> None:
     """In place. Each layer whose width changes gets new, random weights, and the model's card notes it."""
     layers = dict(model.named_modules())
     for name, width in widths.items():
+        if isinstance(layers.get(name), nn.Identity) and is_headless(model):
+            add_head(model, width)
+            layers = dict(model.named_modules())
         layer = layers.get(name)
         if not isinstance(layer, Conv | nn.Linear) or getattr(layer, "transposed", False):
             raise SlimcutError(f"{name} is not a linear or convolution layer of this model, so it cannot be the head.")

@@ -11,7 +11,7 @@ from slimcut.card import Card, card_of
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
 from slimcut.graph.state import stored_tensors
-from slimcut.models.heads import resize_heads
+from slimcut.models.heads import is_headless, resize_heads
 from slimcut.models.lookup import build, torchvision_flags
 from slimcut.pruning.cut import cut
 from slimcut.pruning.plan import plan_of
@@ -41,7 +41,8 @@ def _candidates(model: nn.Module, card: Card) -> Iterator[tuple[str, dict[str, A
         yield card.architecture, dict(card.options)
     elif package.startswith("timm.") and "architecture" in getattr(model, "pretrained_cfg", ()):
         first = next((layer.in_channels for layer in model.modules() if isinstance(layer, Conv)), 3)
-        yield f"timm:{vars(model)['pretrained_cfg']['architecture']}", {} if first == 3 else {"in_chans": first}
+        options = ({} if first == 3 else {"in_chans": first}) | ({"num_classes": 0} if is_headless(model) else {})
+        yield f"timm:{vars(model)['pretrained_cfg']['architecture']}", options
     elif package.startswith("torchvision."):
         from torchvision import models
 
@@ -52,10 +53,10 @@ def _candidates(model: nn.Module, card: Card) -> Iterator[tuple[str, dict[str, A
 
 
 def _params_before_cuts(model: nn.Module) -> float:
-    total = 0.0
+    total, plan = 0.0, plan_of(model)
     for name, parameter in model.named_parameters():
         size: float = parameter.numel()
-        for each in plan_of(model).tensors.get(name, ()):
+        for each in plan.tensors.get(name, ()):
             size *= each.size / len(each.keep)
         total += size
     return total

@@ -15,15 +15,21 @@ from slimcut.models.vgg import LAYOUTS, VGG, parse_layout
 
 BUILT_IN = (*LAYOUTS, *DEPTHS)
 TORCHVISION_FLAGS = ("aux_logits", "transform_input")  # these change the network, and `weights=` changes them
-_OPTIONS = {*TORCHVISION_FLAGS, "in_chans"}
+_CROP_MODES = {"squash": "stretch", "border": "pad"}  # timm's
+_OPTIONS = {*TORCHVISION_FLAGS, "in_chans", "num_classes"}
 
 
 def is_architecture(name: str) -> bool:
     return name in BUILT_IN or name.startswith(("vgg:", "timm:", "torchvision:"))
 
 
-def build(name: str, pretrained: bool = False, options: Mapping[str, bool | int] | None = None) -> nn.Module:
-    """The network with its own head, carrying a card with whatever preprocessing it declares."""
+def build(
+    name: str, pretrained: bool = False, options: Mapping[str, bool | int] | None = None, for_weights: bool = False
+) -> nn.Module:
+    """The network with its own head, carrying a card with whatever preprocessing it declares.
+
+    `for_weights` sets it up as for its pretrained weights, without fetching them.
+    """
     library, _, member = name.partition(":")
     options = dict(options or {})
     if not options.keys() <= _OPTIONS or not all(
@@ -37,7 +43,9 @@ def build(name: str, pretrained: bool = False, options: Mapping[str, bool | int]
         )
     if library in ("timm", "torchvision"):
         try:
-            return (_from_timm if library == "timm" else _from_torchvision)(member, pretrained, options)
+            return (_from_timm if library == "timm" else _from_torchvision)(
+                member, pretrained, options, pretrained or for_weights
+            )
         except SlimcutError:
             raise
         except Exception as error:  # each hub client has exceptions of its own
@@ -52,7 +60,7 @@ def _suggestion(name: str, known: Iterable[str]) -> str:
     return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), 1))
 
 
-def _from_timm(name: str, pretrained: bool, options: dict[str, Any]) -> nn.Module:
+def _from_timm(name: str, pretrained: bool, options: dict[str, Any], trained: bool) -> nn.Module:
     import timm  # slow to import
 
     if not timm.is_model(name) or ":" in name or "/" in name:
@@ -60,12 +68,15 @@ def _from_timm(name: str, pretrained: bool, options: dict[str, Any]) -> nn.Modul
     model = timm.create_model(name, pretrained=pretrained, **options)
     config = vars(model)["pretrained_cfg"]
     card = Card(f"timm:{name}", options, {}, pretrained, None, config["input_size"][-1], config["mean"], config["std"])
-    if pretrained:
-        card = replace(card, crop=min(config["crop_pct"], 1.0), interpolation=config["interpolation"])
+    if trained:
+        resize = _CROP_MODES.get(config.get("crop_mode"), "crop")
+        card = replace(card, crop=min(config["crop_pct"], 1.0), interpolation=config["interpolation"], resize=resize)
+        if resize == "pad":
+            card = replace(card, fill=tuple(round(255 * each) for each in config["mean"]))
     return with_card(model, card)
 
 
-def _from_torchvision(name: str, pretrained: bool, options: dict[str, Any]) -> nn.Module:
+def _from_torchvision(name: str, pretrained: bool, options: dict[str, Any], trained: bool) -> nn.Module:
     from torchvision import models  # slow to import
 
     if name not in models.list_models():
@@ -75,12 +86,13 @@ def _from_torchvision(name: str, pretrained: bool, options: dict[str, Any]) -> n
         options["weights_backbone"] = None  # or an untrained model would download its backbone
     if name in ("googlenet", "inception_v3") and not pretrained:
         options["init_weights"] = False  # their own initialisation warns that it is slow
+        options.setdefault("transform_input", trained)
     model: nn.Module = models.get_model(name, weights=weights if pretrained else None, **options)
     preset = vars(weights.transforms())
     size = preset.get("crop_size", [224])[0]
     mean, std = preset.get("mean", IMAGENET_MEAN), preset.get("std", IMAGENET_STD)
     card = Card(f"torchvision:{name}", torchvision_flags(model), {}, pretrained, None, size, mean, std)
-    if pretrained and "crop_size" in preset:
+    if trained and "crop_size" in preset:
         card = replace(
             card, crop=min(size / preset["resize_size"][0], 1.0), interpolation=preset["interpolation"].value
         )

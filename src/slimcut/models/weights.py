@@ -1,96 +1,19 @@
-"""Read a weight file without unpickling objects, and load it completely or not at all."""
+"""Load weights into a model completely or not at all."""
 
-import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
-import safetensors.torch
 import torch
 from torch import nn
 
-from slimcut.errors import SlimcutError, first_line
-
-_NESTS = ("state_dict", "model_state_dict", "model", "net")
-_WRAPPERS = ("module", "_orig_mod")
-_DEEPEST = 3
-# What training scripts save beside the weights. None of these is built: each is read as a blank.
-_EXTRAS = (
-    *("argparse.Namespace", "types.SimpleNamespace", "numpy.dtype", "numpy.ndarray"),
-    *(f"numpy.{core}.multiarray.{name}" for core in ("core", "_core") for name in ("scalar", "_reconstruct")),
-    *(f"{module}.{name}Path" for module in ("pathlib", "pathlib._local") for name in ("Posix", "Windows")),
-)
-
-Weights = Mapping[str, torch.Tensor]
+from slimcut.errors import SlimcutError
+from slimcut.models.weight_files import Weights
 
 
-class _Blank:
-    def __init__(self, *_: Any) -> None:
-        pass
-
-    def __setstate__(self, _: Any) -> None:
-        pass
-
-
-def read_weights(path: Path) -> Weights:
-    if not path.is_file():
-        raise SlimcutError(f"The weight file {path} does not exist.")
-    try:
-        if path.suffix.lower() == ".safetensors":
-            return safetensors.torch.load_file(path)
-        with torch.serialization.safe_globals([(type("Blank", (_Blank,), {}), name) for name in _EXTRAS]):
-            content = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise SlimcutError(
-            f"{path} is not a plain state dict, and unpickling anything else could run code. If it is a whole model "
-            f"that you trust, convert it:\n  model = torch.load({str(path)!r}, weights_only=False)\n"
-            f"  torch.save(model.state_dict(), 'weights.pt')\n"
-            f"If it is a dict with other objects beside the weights, save just the weights' entry."
-        ) from error
-    except Exception as error:
-        raise SlimcutError(f"Cannot read the weight file {path} ({first_line(error)}).") from error
-    found = dict(_state_dicts(content, ()))
-    if len(found) != 1:
-        places = f"state dicts under {' and '.join(map(repr, found))}. Save the one to use on its own"
-        raise SlimcutError(f"{path} holds {places if found else 'no state dict, neither bare nor nested'}.")
-    return next(iter(found.values()))
-
-
-def _state_dicts(content: Any, keys: tuple[str, ...]) -> Iterator[tuple[str, Weights]]:
-    """One under a usual key hides its neighbours, such as an EMA."""
-    if not isinstance(content, Mapping) or not content or len(keys) > _DEEPEST:
-        return
-    if all(isinstance(key, str) and isinstance(value, torch.Tensor) for key, value in content.items()):
-        yield ".".join(keys), content
-        return
-    usual = [key for key in _NESTS if any(_state_dicts(content.get(key), (*keys, key)))][:1]
-    for key in usual or [key for key in content if isinstance(key, str)]:  # an optimiser's state has numbers for keys
-        yield from _state_dicts(content[key], (*keys, key))
-
-
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
-
-
-def renamed_for(model: nn.Module, weights: Weights) -> Weights:
-    """Without what DataParallel and torch.compile add to a name, or a prefix such as Lightning's that all share."""
-    ours = {_unwrapped(name): name for name in model.state_dict()}
-    theirs = {_unwrapped(name): tensor for name, tensor in weights.items()}
-    if weights.keys() <= model.state_dict().keys() or len(theirs) < len(weights):
-        return weights
-    shorter = theirs
-    while ours.keys().isdisjoint(shorter) and len({name.partition(".")[:2] for name in shorter}) == 1:
-        if "." not in next(iter(shorter)):
-            break
-        shorter = {name.partition(".")[2]: tensor for name, tensor in shorter.items()}
-    chosen = theirs if ours.keys().isdisjoint(shorter) else shorter
-    return {ours.get(name, name): tensor for name, tensor in chosen.items()}
-
-
-def load_weights(model: nn.Module, weights: Weights, origin: Path) -> None:
+def load_weights(model: nn.Module, weights: Weights, origin: Path, optional: Collection[str] = ()) -> None:
     """A tensor that the model holds under several names need only be given under one."""
     state = model.state_dict(keep_vars=True)
-    given = {id(state[name]) for name in weights if name in state}
+    given = {id(state[name]) for name in (*weights, *optional) if name in state}
     problems = [
         problem
         for name, tensor in state.items()
