@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from slimcut.graph.example import tensors_in
+from slimcut.graph.activation import class_logits, final_activation
 from slimcut.graph.layout import fast_copy
 from slimcut.graph.state import modes
 from slimcut.pruning.moments import Moments
@@ -51,6 +51,7 @@ class Teacher:
 
     def __init__(self, model: nn.Module, student: nn.Module, batches: Sequence[torch.Tensor], device: torch.device):
         self._model, self._student = fast_copy(model, batches[0][:2]).to(device), student
+        self._activation = final_activation(model, batches[0][:2])
         known = dict(model.named_modules())
         shared = [name for name, _ in student.named_modules() if name in known]
         ours, theirs = self._maps(batches[0][:2].to(device), shared)
@@ -80,13 +81,14 @@ class Teacher:
             found.append(maps)
         return found
 
-    def compare(self, images: torch.Tensor, forward: nn.Module) -> tuple[Any, torch.Tensor]:
+    def compare(self, images: torch.Tensor, forward: nn.Module, activation: str | None) -> tuple[Any, torch.Tensor]:
         """Run both models, the student through `forward`, which may wrap it. Returns its result and its loss."""
         with torch.no_grad(), _capturing(self._model, list(self._wideners)) as theirs:
-            wanted = next(tensors_in(self._model(images.clone())))
+            wanted = class_logits(self._model(images.clone()), len(images), self._activation)
         with _capturing(self._student, list(self._wideners)) as ours:
             result = forward(images)
-        given, wanted = (F.log_softmax(each / _TEMPERATURE, 1) for each in (next(tensors_in(result)), wanted))
+        given = class_logits(result, len(images), activation)
+        given, wanted = (F.log_softmax(each / _TEMPERATURE, 1) for each in (given, wanted))
         loss = _TEMPERATURE**2 * F.kl_div(given, wanted, reduction="batchmean", log_target=True)
         for name in (name for name in self._wideners if name in ours):
             matrix, intercept = self._wideners[name]

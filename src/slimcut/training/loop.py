@@ -4,6 +4,7 @@ import copy
 import math
 import time
 import zlib
+from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -16,6 +17,7 @@ from torch import nn
 from slimcut.errors import SlimcutError
 from slimcut.progress import log, progress_bar
 from slimcut.pruning.costs import count_params
+from slimcut.training.augmentation import USUAL_SHIFT, Survivors
 from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal, Shrinker
 from slimcut.training.sparsity import NEAR_ZERO, Penalty, gamma_histogram, gamma_magnitudes, share_near_zero
@@ -25,7 +27,8 @@ from slimcut.units import format_count, format_duration
 
 CHECKPOINT_SECONDS = 15.0  # so that a slow step or a validation pass still leaves them under 30 apart
 _CHECKPOINT_SHARE = 0.02  # of the time, at most
-_HEARTBEAT = 120  # seconds without a line after which a long epoch says where it is
+_VETTINGS = (0, 0.01, 0.05, 0.12, 0.25, 0.45, 0.7)  # shares of a stage after which the next epoch checks augmentations
+_TIMING_BATCH = 16
 
 State = Mapping[str, Any]
 
@@ -42,6 +45,7 @@ class Task:
     seconds: float | None = None  # from now, also for a stage that is resumed
     seed: int = 0
     sparsity: float = 0.5  # the share of gammas that an automatic penalty should bring to zero
+    needs_sparsity: bool = True  # whether it matters if the penalty misses that
     goal: Goal | None = None  # a budget to shrink to
     teacher: nn.Module | None = None  # to distil from, if the schedule does
     resume: State | None = None  # a checkpoint of this task
@@ -60,6 +64,8 @@ class Epoch:
     seconds: float
     advice: str | None
     gammas: list[int]  # their histogram
+    unflipped: list[int] = field(default_factory=list)  # the classes that "auto" has kept from being mirrored
+    unshifted: list[int] = field(default_factory=list)
 
 
 @dataclass
@@ -69,6 +75,9 @@ class _Position:
     timed: float = 0  # the share done by the clock alone
     seconds: float = 0
     history: list[Epoch] = field(default_factory=list)
+    flips: list[bool] | None = None  # by class, whether its labels survive
+    shifts: list[bool] | None = None
+    vetted: int = 0  # how many of _VETTINGS have passed
 
 
 def train(
@@ -79,11 +88,15 @@ def train(
     device: torch.device,
     team: Team = ALONE,
     keep: Callable[[State], None] | None = None,
+    vet: Callable[[nn.Module], Survivors] | None = None,
 ) -> tuple[list[Epoch], list[str]]:
-    """In place. `keep` gets a checkpoint now and then. Returns the epochs, and any warnings about the last cut."""
+    """In place. Returns the epochs, and any warnings about the last cut.
+
+    `keep` gets a checkpoint now and then. Without `vet`, augmentations that are set to "auto" are off.
+    """
     end = None if task.seconds is None else time.monotonic() + task.seconds
     with stepping(model, data, task.schedule, device, task.teacher, team) as stepper:
-        return _Loop(stepper, data, validate, task, team, keep).run(end)
+        return _Loop(stepper, data, validate, task, team, keep, vet).run(end)
 
 
 class _Loop:
@@ -95,9 +108,11 @@ class _Loop:
         task: Task,
         team: Team,
         keep: Callable[[State], None] | None,
+        vet: Callable[[nn.Module], Survivors] | None,
     ) -> None:
         self._stepper, self._data, self._validate, self._task = stepper, data, validate, task
         self._team, self._keep, self._model, self._device = team, keep, stepper.model, stepper.example.device
+        self._vet = vet
         self._per_epoch = data.steps(task.schedule.batch_size)
         self._penalty = Penalty(self._model, task.schedule, task.sparsity)
         self._shrinker = task.goal and Shrinker(
@@ -121,14 +136,15 @@ class _Loop:
     def run(self, end: float | None) -> tuple[list[Epoch], list[str]]:
         at, schedule, team = self._at, self._task.schedule, self._team
         most_steps = self._per_epoch * schedule.most_epochs(end is not None)
-        last = self._spoke = time.monotonic()
+        last = time.monotonic()
         start, self._due = last - at.seconds, last + CHECKPOINT_SECONDS
         with progress_bar(self._task.label) as advance:
             while at.done < 1:
-                self._model.train()
                 epoch, skip = divmod(at.steps, self._per_epoch)
+                flip, shift = self._augmentations(at_start=not skip)
+                self._model.train()
                 for images, labels in self._data.shuffled(
-                    *(schedule.batch_size, schedule.flip, schedule.shift),
+                    *(schedule.batch_size, flip, shift),
                     seed=self._seed("epoch", epoch),
                     skip=skip,
                     part=(team.rank, team.size),
@@ -150,9 +166,17 @@ class _Loop:
                         break
                     if due:
                         self._checkpoint()
-                    if now - self._spoke > _HEARTBEAT:
-                        self._say(f"is {at.done:.0%} done")
         return at.history, self._shrinker.warnings if self._shrinker else []
+
+    def _augmentations(self, at_start: bool) -> tuple[bool | torch.Tensor, float | torch.Tensor]:
+        """For the epoch that starts or goes on now."""
+        at, flip, shift = self._at, self._task.schedule.flip, self._task.schedule.shift
+        due = bisect_right(_VETTINGS, at.done)
+        if self._vet and "auto" in (flip, shift) and at_start and due > at.vetted:
+            found = self._team.share(asdict(self._vet(self._model)) if self._team.leads else None)
+            at.flips, at.shifts, at.vetted = found["flip"], found["shift"], due
+        flips, shifts = (False if each is None else torch.tensor(each) for each in (at.flips, at.shifts))
+        return flips if flip == "auto" else flip, USUAL_SHIFT * shifts if shift == "auto" else shift
 
     def _step(self, images: torch.Tensor, labels: torch.Tensor, total_steps: float) -> None:
         at, seed = self._at, self._seed(self._at.steps, self._team.rank)
@@ -170,7 +194,6 @@ class _Loop:
     def _say(self, what: str) -> None:
         at = self._at
         log.info(f"{self._task.label} {what}, {format_duration(at.seconds * (1 - at.done) / at.done)} left")
-        self._spoke = time.monotonic()
 
     def _sound_totals(self) -> list[float]:
         """The team's mean totals. If training has diverged every rank stops here, before anything is written."""
@@ -209,28 +232,36 @@ class _Loop:
             lr=self._stepper.lr,
             l1=self._penalty.strength,
             seconds=at.seconds,
-            advice=self._penalty.advice(at.done),
+            advice=self._penalty.advice(at.done) if self._task.needs_sparsity else None,
             gammas=gamma_histogram(self._model),
+            unflipped=[label for label, survives in enumerate(at.flips or ()) if not survives],
+            unshifted=[label for label, survives in enumerate(at.shifts or ()) if not survives],
         )
         at.history.append(epoch)
         size = f"{format_count(epoch.params)} parameters"
         self._say(
             f"epoch {round(epoch.epoch, 1):g}: loss {loss:.3f}, accuracy {accuracy:.1%} train and "
             f"{epoch.val_accuracy:.1%} validation, "
-            + (size if self._shrinker else f"|gamma| < {NEAR_ZERO}: {epoch.near_zero:.1%}")
+            + (f"|gamma| < {NEAR_ZERO}: {epoch.near_zero:.1%}" if self._task.schedule.l1 else size)
         )
         if epoch.advice:
             log.warning(epoch.advice)
 
 
-def seconds_per_epoch(model: nn.Module, data: TrainingData, schedule: Schedule, device: torch.device) -> float:
-    """Time a few steps on a copy."""
-    times = []
-    with stepping(copy.deepcopy(model), data, schedule, device) as stepper:
+def seconds_per_epoch(
+    model: nn.Module, data: TrainingData, schedule: Schedule, device: torch.device, patience: float
+) -> float:
+    """Time a few steps on a copy: small ones, and then whole ones if those would take under `patience` seconds."""
+    per_image = math.inf
+    with progress_bar("timing training steps"), stepping(copy.deepcopy(model), data, schedule, device) as stepper:
         stepper.model.train()
-        for seed in range(4):  # a small set has under four batches, and the first step is always slow
-            [(images, labels)] = islice(data.shuffled(schedule.batch_size, seed=seed, device=device), 1)
-            start = time.monotonic()
-            stepper.step(images, labels, 0, 1, lambda: None).tolist()
-            times.append(time.monotonic() - start)
-    return min(times) * data.steps(schedule.batch_size)
+        for number, size in enumerate(min(schedule.batch_size, each) for each in (_TIMING_BATCH,) * 2 + (10**6,) * 2):
+            [(images, labels)] = islice(data.shuffled(size, seed=number, device=device), 1)
+            start, steps = time.perf_counter(), 0
+            while time.perf_counter() == start or not steps:  # a coarse clock stands still for several
+                stepper.step(images, labels, 0, 1, lambda: None).tolist()
+                steps += 1
+            per_image = min(per_image, (time.perf_counter() - start) / steps / len(images))
+            if number and 2 * per_image * schedule.batch_size > patience:  # the first step is always slow
+                break
+    return per_image * len(data)

@@ -6,7 +6,7 @@ from typing import Any
 import safetensors.torch
 import torch
 
-_OUTLINE = "outline"
+OUTLINE = "outline"
 
 
 def pack(nest: Any) -> bytes:
@@ -23,7 +23,7 @@ def pack(nest: Any) -> bytes:
         return [outline(each) for each in item] if isinstance(item, list | tuple) else item
 
     text = bytearray(json.dumps(outline(nest)).encode())
-    return safetensors.torch.save({**tensors, _OUTLINE: torch.frombuffer(text, dtype=torch.uint8)})
+    return safetensors.torch.save({**tensors, OUTLINE: torch.frombuffer(text, dtype=torch.uint8)})
 
 
 def unpack(content: bytes) -> Any:
@@ -34,4 +34,4 @@ def unpack(content: bytes) -> Any:
             return tensors[item["tensor"]] if "tensor" in item else {key: filled(each) for key, each in item["pairs"]}
         return [filled(each) for each in item] if isinstance(item, list) else item
 
-    return filled(json.loads(tensors[_OUTLINE].numpy().tobytes()))
+    return filled(json.loads(tensors[OUTLINE].numpy().tobytes()))

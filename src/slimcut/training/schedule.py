@@ -1,12 +1,13 @@
 """The settings of one training stage, and its learning rate as a function of the share done."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from slimcut.errors import SlimcutError
 
 _LOW_RATE = 0.1  # of the peak
+_SMALLEST_BATCH = 16
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Schedule:
     epochs: int
     max_epochs: int  # how far a time limit may stretch the stage
     batch_size: int
+    fewest_steps: int  # a stage that would have fewer takes smaller batches
     optimizer: Literal["auto", "sgd", "adamw", "muon"]
     lr: float
     momentum: float
@@ -26,28 +28,35 @@ class Schedule:
     warmup: float  # the share of the stage over which the rate rises
     settling: int  # the fewest steps over which SGD's rate for weights rises, however short the stage; 0 for none
     label_smoothing: float
-    flip: bool
-    shift: float
+    flip: bool | Literal["auto"]  # "auto": for the classes whose labels survive it
+    shift: float | Literal["auto"]
     l1: float | Literal["auto"]
     l1_after: float  # epochs without the penalty
     freeze: int  # conv blocks
-    distill: float  # the share of the loss that comes from the teacher, if there is one
-    full_rate_steps: int  # with a teacher, a stage of fewer steps runs at a lower rate; 0 turns this off
+    distill: float | Literal["auto"]  # the share of the loss that comes from the teacher, if there is one
+    full_rate_steps: int  # a stage of fewer steps runs at a lower rate; 0 turns this off
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, int | float) and not 0 <= value < math.inf:
                 raise SlimcutError(f"{name} must be 0 or more, not {value}.")
         for name in ("momentum", "warmup", "label_smoothing", "shift"):
-            if getattr(self, name) >= (0.5 if name == "shift" else 1):
+            if getattr(self, name) != "auto" and getattr(self, name) >= (0.5 if name == "shift" else 1):
                 raise SlimcutError(f"{name} must be under {0.5 if name == 'shift' else 1}, not {getattr(self, name)}.")
-        if self.distill > 1:
+        if self.distill != "auto" and self.distill > 1:
             raise SlimcutError(f"distill is a share from 0 to 1, not {self.distill}.")
         if self.batch_size < 2 or not self.lr:
             raise SlimcutError("batch_size must be at least 2, for BatchNorm, and lr must be above 0.")
 
     def most_epochs(self, timed: bool) -> int:
         return max(self.epochs, self.max_epochs) if timed else self.epochs
+
+    def for_images(self, images: float, processes: int) -> "Schedule":
+        """For a stage that will see about so many images: a network learns little in a few large steps."""
+        size = self.batch_size
+        while images < size * self.fewest_steps and size // 2 >= max(_SMALLEST_BATCH, 2 * processes):
+            size //= 2
+        return replace(self, batch_size=size, lr=self.lr * math.sqrt(size / self.batch_size))
 
     def rate(self, done: float) -> float:
         rising = min(1, 0.01 + done / self.warmup) if self.warmup else 1

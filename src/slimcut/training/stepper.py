@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from slimcut.graph._dispatch import BatchNorm
+from slimcut.graph.activation import class_logits, final_activation
 from slimcut.graph.example import tensors_in
 from slimcut.graph.layout import set_format, use_fast_format
 from slimcut.graph.state import batch_norms
@@ -24,16 +25,19 @@ from slimcut.training.team import ALONE, Team
 _AUXILIARY_WEIGHT = 0.3  # for extra heads that run only in training, as in GoogLeNet
 _TEACHER_BATCHES = 4  # on which its feature maps are matched to the student's
 _MOST_GRADIENT = 10.0
+_MEMORIES, _MOST_MOMENTUM = 20, 0.3  # how often in a stage BatchNorm's running statistics are renewed
 
 
 class TrainingData(Protocol):
+    def __len__(self) -> int: ...
+
     def steps(self, batch_size: int) -> int: ...
 
     def shuffled(
         self,
         batch_size: int,
-        flip: bool = ...,
-        shift: float = ...,
+        flip: bool | torch.Tensor = ...,
+        shift: float | torch.Tensor = ...,
         *,
         seed: int | None = ...,
         skip: int = ...,
@@ -63,6 +67,8 @@ class Stepper:
             if isinstance(module, BatchNorm) and f"{name}.running_mean" in frozen
         ]
         self._norms = batch_norms(model)
+        self._momenta = [(norm, norm.momentum) for norm in self._norms if norm.momentum is not None]
+        self._activation = final_activation(model, example, train=True)
         self.optimisers = optimisers_for(model, schedule)
         self.wrapped = DistributedDataParallel(model, find_unused_parameters=True) if team.size > 1 else model
         self._half = half_type(example.device)
@@ -71,7 +77,7 @@ class Stepper:
     def _pace(self, done: float, total_steps: float) -> bool:
         """Set the rate and the BatchNorms' modes. Returns whether they all stand still."""
         schedule = self.schedule
-        self.lr, still = schedule.gentle_rate(done, total_steps) if self.teacher else (schedule.rate(done), False)
+        self.lr, still = schedule.gentle_rate(done, total_steps)
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
                 group["lr"] = self.lr
@@ -79,6 +85,8 @@ class Stepper:
                 optimiser.param_groups[0]["lr"] = min(self.lr, schedule.settled_rate(done * total_steps))
         for norm in self._norms:
             norm.training = not still and norm not in self._frozen_norms
+        for norm, momentum in self._momenta:  # or a short stage would end with the statistics of its start
+            norm.momentum = max(momentum, min(_MOST_MOMENTUM, _MEMORIES / total_steps))
         return still
 
     def step(
@@ -88,16 +96,17 @@ class Stepper:
         still = self._pace(done, total_steps)
         mixed = torch.autocast(images.device.type, self._half) if self._half else nullcontext()
         with mixed, SmallMaps() if images.is_cpu else nullcontext():
-            result, taught = (
-                self.teacher.compare(images, self.wrapped) if self.teacher else (self.wrapped(images), None)
-            )
-            logits, *auxiliary = tensors_in(result)
+            forward = (images, self.wrapped, self._activation)
+            result, taught = self.teacher.compare(*forward) if self.teacher else (self.wrapped(images), None)
+            (first, *auxiliary), logits = tensors_in(result), class_logits(result, len(images), self._activation)
             loss = F.cross_entropy(logits, labels, label_smoothing=self.schedule.label_smoothing)
             if taught is not None:
-                loss = loss.lerp(taught.to(loss.dtype), self.schedule.distill)
+                loss = loss.lerp(taught.to(loss.dtype), float(self.schedule.distill))
             # DDP waits for a gradient through every output, even one that the loss has no use for.
             extra = sum(
-                F.cross_entropy(each, labels) if each.shape == logits.shape else 0 * each.float().mean()
+                F.cross_entropy(class_logits(each, len(images), None), labels)
+                if each.shape == first.shape
+                else 0 * each.float().mean()
                 for each in auxiliary
             )
         for optimiser in self.optimisers:
@@ -141,6 +150,7 @@ def stepping(
     example = next(data.shuffled(2, seed=0))[0]
     frozen = first_blocks(model, example, schedule.freeze)
     use_fast_format(model, example)
+    momenta = [(norm, norm.momentum) for norm in batch_norms(model)]
     thawed = [parameter for name, parameter in model.named_parameters() if name in frozen and parameter.requires_grad]
     for parameter in thawed:
         parameter.requires_grad_(False)
@@ -155,6 +165,8 @@ def stepping(
         with torch.random.fork_rng(devices=()):
             yield stepper
     finally:
+        for norm, momentum in momenta:
+            norm.momentum = momentum
         model.zero_grad()
         set_format(model.cpu().eval(), torch.contiguous_format)
         for parameter in thawed:

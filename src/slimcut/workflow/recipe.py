@@ -17,10 +17,11 @@ SHIPPED = ("default", "vgg-cifar10", "resnet18-imagenet100", "demo")
 _ONE_OF = {"prune": (*SELECTORS, "max_drop"), "sweep": ("remove_params", "remove_channels")}
 _TABLES = ("train", "prune", "finetune", "sweep", "deploy")
 _DISTILLING: dict[str, Any] = {"distill": 0, "full_rate_steps": 0}
+_SHARED = {"epochs", "max_epochs", "batch_size", "fewest_steps", "optimizer", "flip", "shift"}
 _STAGED = {  # keys that mean something only where sparse training, the cut and fine-tuning are apart
     "train": {"l1", "l1_after"},
     "prune": {"criterion", "recovery", "calibration"},
-    "finetune": get_type_hints(Schedule).keys() - {"epochs", "max_epochs", "batch_size", "optimizer", "flip", "shift"},
+    "finetune": get_type_hints(Schedule).keys() - _SHARED,
 }
 _ADAMW_RATE, _ADAMW_DECAY = 0.03, 0.05  # its rate as a share of SGD's, and its weight decay
 
@@ -110,6 +111,8 @@ def _overlay(base: Settings, top: Settings) -> dict[str, Any]:
             under = {key: value for key, value in under.items() if key not in _ONE_OF[table]}
         if "lr" in over and table == "finetune":  # a rate that is asked for is used as it is
             under["full_rate_steps"] = 0
+        if "batch_size" in over:  # and so is a batch size
+            under["fewest_steps"] = 0
         if over.get("optimizer") == "adamw" != under.get("optimizer"):
             under |= {"lr": under["lr"] * _ADAMW_RATE, "weight_decay": _ADAMW_DECAY}
         if "rounds" in over:

@@ -9,16 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimcut.card import Card
+from slimcut.card import Card, card_of
 from slimcut.deploy.checkpoint import Checkpoint
 from slimcut.deploy.measure import right_answers
 from slimcut.errors import SlimcutError, first_line
+from slimcut.graph.activation import class_logits
 from slimcut.models.identify import identify
 from slimcut.pruning.plan import Plan, plan_of
 from slimcut.pruning.request import Request
+from slimcut.training.augmentation import Survivors
 from slimcut.training.loop import Epoch, State, Task, train
 from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal
+from slimcut.workflow.augmenting import survivors
 from slimcut.workflow.job import Job
 from slimcut.workflow.store import rebuild
 
@@ -31,7 +34,19 @@ def train_together(
         goal = task.goal and asdict(task.goal.request)
         parts = {"schedule": asdict(task.schedule), "goal": goal, "teacher": _described(task.teacher)}
         job.team.share({"model": _described(model), "task": {**vars(task), **parts}})
-    return train(model, job.training, partial(validation_accuracy, job), task, job.device, job.team, keep)
+    return _train(job, model, task, keep)
+
+
+def _train(
+    job: Job, model: nn.Module, task: Task, keep: Callable[[State], None] | None = None
+) -> tuple[list[Epoch], list[str]]:
+    def vet(model: nn.Module) -> Survivors:
+        def classify(batch: torch.Tensor) -> torch.Tensor:
+            return class_logits(model.eval()(batch.to(job.device)), len(batch), job.card.activation)
+
+        return survivors(classify, job.training, job.validation, len(job.card.classes or ()))
+
+    return train(model, job.training, partial(validation_accuracy, job), task, job.device, job.team, keep, vet)
 
 
 def assist(job: Job) -> None:
@@ -44,7 +59,8 @@ def assist(job: Job) -> None:
                 task = replace(task, goal=Goal(Request(**goal)))  # rank 0 measures and plans
             task = replace(task, teacher=given["teacher"] and _rebuilt(job, given["teacher"]))
             model = _rebuilt(job, order["model"])
-            train(model, job.training, partial(validation_accuracy, job), task, job.device, job.team)
+            job.training, job.validation = (each.with_card(card_of(model)) for each in (job.training, job.validation))
+            _train(job, model, task)
     except RuntimeError as error:  # which is also how a backend says that a peer has gone
         raise SlimcutError(f"Rank {job.team.rank} stopped ({first_line(error)}).") from error
 
@@ -52,7 +68,8 @@ def assist(job: Job) -> None:
 def validation_accuracy(job: Job, model: nn.Module) -> float:
     """Each rank scores its own images, with none repeated to even the shares out."""
     own = torch.arange(len(job.validation))[job.team.rank :: job.team.size]
-    right = right_answers(lambda batch: model.eval()(batch.to(job.device)), job.validation.in_order(own))
+    batches = job.validation.in_order(own)
+    right = right_answers(lambda batch: model.eval()(batch.to(job.device)), batches, job.card.activation)
     hits, count = job.team.total(int(right.sum()), len(right))
     return hits / count
 
