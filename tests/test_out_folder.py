@@ -1,6 +1,7 @@
 """What `--out` may replace, and who may write there."""
 
 import shutil
+from pathlib import Path
 
 import onnx
 import pytest
@@ -9,8 +10,9 @@ from filelock import FileLock
 from PIL import Image
 from safetensors.torch import save_file
 
-from slimcut.workflow import stages
-from tests.conftest import SMALL
+from slimcut.workflow import finishing, stages
+from tests.conftest import SMALL, fail_after
+from tests.test_cli import FACTORY
 
 THEIRS = {
     "config.json": lambda path: path.write_text('{"architectures": ["ResNet"]}'),
@@ -68,3 +70,47 @@ def test_a_run_that_finishes_while_another_starts_up_is_not_lost(cli, finished, 
     message = cli("prune", SMALL, "--data", folders, "--ratio", 0.5, "--out", tmp_path / "out", status=2).stderr
     assert "exists already" in message
     assert (tmp_path / "out" / "model.onnx").read_bytes() == (finished[0] / "model.onnx").read_bytes()
+
+
+def test_an_earlier_run_stays_whole_until_the_new_one_has_finished(cli, trained_file, folders, out, monkeypatch):
+    before = files_in(out)
+    command = ("run", trained_file, "--data", folders, "--ratio", 0.2, "--time", 0, "--out", out, "--overwrite")
+    with monkeypatch.context() as patch:
+        fail_after(patch, finishing, "write_report", 0, OSError("the disk is full"))
+        cli(*command, status=2)
+    assert before.items() <= files_in(out).items()
+    result = cli(*command, "--json").json
+    assert all(Path(file).is_file() for file in result["files"])
+    assert (out / "model.onnx").stat().st_size == result["after"]["onnx_bytes"] != len(before[out / "model.onnx"])
+    assert not (out / "stages" / "sparse.safetensors").exists()
+    assert not (out / "resume").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "status"),
+    [
+        ("stage-0.safetensors", 0),
+        ("stage-best.safetensors", 0),
+        (".notes.partial", 0),
+        ("training.safetensors", 2),
+        ("run.json", 2),
+        ("run.lock", 2),
+    ],
+)
+def test_a_users_own_file_in_resume_stays(cli, trained_file, folders, tmp_path, name, status):
+    (tmp_path / "resume").mkdir()
+    (own := tmp_path / "resume" / name).write_bytes(content := b"{}" if "json" in name else trained_file.read_bytes())
+    cli("prune", trained_file, "--data", folders, "--ratio", 0.2, "--out", tmp_path, "--overwrite", status=status)
+    assert own.read_bytes() == content
+
+
+def test_no_path_that_was_not_typed_is_written_down(cli, folders, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    shutil.copytree(folders / "train", "photos")
+    Path("net.py").write_text(FACTORY)
+    arguments = ("--data", "~/photos", "--ratio", 0.3, "--epochs", 4, "--finetune-epochs", 0, "--out", "~/out")
+    cli("run", "net.py:Grey", *arguments)
+    assert "net.py:14" in Path("out/report.html").read_text()
+    for path, content in files_in(tmp_path / "out").items():
+        assert str(tmp_path).encode() not in content and b"site-packages" not in content, path

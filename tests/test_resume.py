@@ -10,6 +10,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from itertools import count, pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -159,7 +160,7 @@ def test_time_already_spent_counts(cli, unfinished):
     (out / "resume" / "run.json").write_text(json.dumps({**record, "seconds": 599}))
     result = cli(*command).json
     assert result["seconds"] > 599
-    assert result["stages"][0]["epochs"][-1]["epoch"] == 2
+    assert result["stages"][0]["epochs"][-1]["epoch"] == 4 / 16  # one step past the checkpoint
 
 
 def test_other_settings_are_refused_by_name(cli, unfinished):
@@ -204,3 +205,14 @@ def test_a_nan_stops_with_its_cause_and_leaves_the_checkpoint(cli, unfinished, m
     assert "The loss became nan in sparse training, by step 7" in cli(*command, status=2).stderr
     assert checkpoint_in(out)["at"]["steps"] == 6
     assert all(each.isfinite().all() for each in checkpoint_in(out)["stepper"]["model"].values())
+
+
+def test_a_run_that_was_interrupted_under_journal_version_1_goes_on(cli, tmp_path):
+    out = shutil.copytree(Path(__file__).parent / "fixtures" / "journal-1", tmp_path / "out")
+    arguments = json.loads((out / "config.json").read_text())["arguments"]
+    output = cli(*arguments, "--out", out, "--json")
+    assert "fine-tune 1 goes on from" in output.stderr
+    assert "sparse training epoch" not in output.stderr
+    assert [stage["name"] for stage in output.json["stages"]] == ["sparse training", "cut 1", "fine-tune 1"]
+    assert output.json["stages"][-1]["batch_size"] == 128
+    assert not (out / "resume").exists()

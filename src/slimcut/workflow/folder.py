@@ -2,6 +2,7 @@
 
 import glob
 import json
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from slimcut.deploy.files import write_atomically
 from slimcut.errors import SlimcutError
 from slimcut.report.files import REPORT_FILES
-from slimcut.workflow.ownership import is_own
+from slimcut.workflow.ownership import is_own, not_own
 
 _OWN_FILES = (
     *(
@@ -36,7 +37,7 @@ def unpruned_beside(model: Path) -> Path:
 def require_replaceable(paths: Iterable[Path], overwrite: bool, why: str = "") -> None:
     existing = [path for path in paths if path.exists() or path.is_symlink()]
     for path in (path for path in existing if not is_own(path)):
-        raise SlimcutError(f"{path} was not written by slimcut, so it is never replaced. Move it, or change --out.")
+        raise not_own(path)
     if existing and not overwrite:
         raise SlimcutError(
             f"{existing[0]} exists already{why}. Choose another --out, or pass --overwrite to replace it."
@@ -47,7 +48,7 @@ class RunFolder:
     """`out` is a folder. For a single stage it may be the model file itself, and then no records are written."""
 
     def __init__(self, out: Path, suffixes: tuple[str, ...], inputs: Iterable[Path | str | None] = ()) -> None:
-        out = out.expanduser()
+        self._typed, out = out, out.expanduser()
         self.single = out.suffix.lower() in (".safetensors", ".onnx")
         if self.single and suffixes != (out.suffix.lower(),):
             raise SlimcutError(
@@ -56,6 +57,8 @@ class RunFolder:
         self.root = out.parent if self.single else out
         self.models = {suffix: out if self.single else out / f"model{suffix}" for suffix in suffixes}
         self.journal = out.with_name(f"{out.name}.resume") if self.single else out / "resume"
+        self._waiting = self.journal / "replacement.partial"  # where files wait until they can replace a run's
+        self._replaces = False
         self._keeps_records = not self.single and suffixes != (".onnx",)
         nearest = next(folder for folder in (self.root, *self.root.absolute().parents) if folder.exists())
         if not nearest.is_dir():
@@ -83,11 +86,36 @@ class RunFolder:
             return dict(json.loads((self.root / "config.json").read_bytes())["settings"]) if self._keeps_records else {}
         return {}
 
-    def clear(self) -> None:
-        """Call once the input is known to be good: until then, an earlier run's files stay."""
-        for path in self._stale():
-            if self._keeps_records or path not in self.models.values():
-                path.unlink(missing_ok=True)
+    def begin(self, resumed: bool) -> None:
+        """If an earlier run is here, it stays whole until this one has finished."""
+        if not resumed:
+            shutil.rmtree(self._waiting, ignore_errors=True)
+        self._replaces = self._waiting.is_dir() if resumed else bool(self._stale())
+        if self._replaces:
+            self._waiting.mkdir(parents=True, exist_ok=True)
+
+    def place(self, path: Path) -> Path:
+        """Where to write a file of this folder now."""
+        return self._waiting / path.relative_to(self.root) if self._replaces else path
+
+    def publish(self) -> None:
+        if not self._replaces:
+            return
+        written = (path for path in self._waiting.rglob("*") if path.is_file() and path.suffix != ".partial")
+        new = {self.root / path.relative_to(self._waiting): path for path in written}
+        old = self._stale()
+        require_replaceable(new, overwrite=True)
+        for path, source in new.items():
+            path.parent.mkdir(exist_ok=True)
+            source.replace(path)
+        for path in (path for path in old if path not in new and is_own(path)):
+            path.unlink()
+        shutil.rmtree(self._waiting)
+        self._replaces = False
+
+    def as_typed(self, path: Path) -> str:
+        """For records, which should not tell what `~` stands for."""
+        return str((self._typed.parent if self.single else self._typed) / path.relative_to(self.root))
 
     def drop_partial_files(self) -> None:
         """Those that a killed attempt was writing."""
@@ -100,7 +128,7 @@ class RunFolder:
         """Returns the name under which the result can refer to the file, if it was written."""
         if not self._keeps_records:
             return None
-        write_atomically(self.root / name, content)
+        write_atomically(self.place(self.root / name), content)
         return name
 
     def write_json(self, name: str, content: Any) -> str | None:

@@ -5,23 +5,33 @@ from here. So it makes the same choices, and reaches the stage that was interrup
 """
 
 import json
+import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any, TypeVar
 
 from filelock import FileLock, Timeout
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 
 from slimcut.deploy.files import write_atomically
 from slimcut.errors import SlimcutError, first_line
-from slimcut.training.packing import pack, unpack
+from slimcut.training.packing import OUTLINE, pack, unpack
+from slimcut.workflow.ownership import not_own
 
-_VERSION = 1
+_VERSION = 2
 _RECORD, _CHECKPOINT, _LOCK = "run.json", "training.safetensors", "run.lock"
-_OWN_FILES = (_RECORD, _CHECKPOINT, "stage-*.safetensors", ".*.partial")  # the record goes first
+_STAGE = re.compile(r"stage-\d+\.safetensors")
+_PARTIAL = re.compile(rf"\.({_RECORD}|{_CHECKPOINT}|{_STAGE.pattern})\.\d+\.partial")
 _Answer = TypeVar("_Answer")
+
+
+def _is_checkpoint(path: Path) -> bool:
+    with suppress(SafetensorError, OSError), safe_open(path, "pt") as file:
+        return OUTLINE in file.keys()  # noqa: SIM118 (not a dict)
+    return False
 
 
 class Journal:
@@ -30,6 +40,7 @@ class Journal:
         self.folder, self._started = folder, started
         self._lock = FileLock(folder / _LOCK, timeout=0)
         self._answers: dict[str, Any] = {}
+        self._files: list[str] = []  # the stages' models; any other file here is the user's
         self._settings: Mapping[str, Any] | None = None  # set while the journal is being written
         self.resumed = False
 
@@ -39,6 +50,8 @@ class Journal:
         return time.monotonic() - self._started
 
     def claim(self) -> None:
+        if (lock := self.folder / _LOCK).is_file() and not self._lock.is_locked and lock.stat().st_size:
+            raise not_own(lock)
         try:
             self._lock.acquire()
         except Timeout:
@@ -54,25 +67,33 @@ class Journal:
             self._leave(tidy=not (self.folder / _RECORD).exists())
 
     def earlier(self) -> dict[str, Any] | None:
-        """The `settings`, `seconds` and `answers` of an unfinished command, if there is one."""
-        path = self.folder / _RECORD
+        """The `format_version`, `settings`, `seconds` and `answers` of an unfinished command, if there is one."""
+        path, checkpoint = self.folder / _RECORD, self.folder / _CHECKPOINT
         if not path.is_file():
+            if checkpoint.exists() and not _is_checkpoint(checkpoint):
+                raise not_own(checkpoint)
             return None
         self.claim()
         try:
             record = json.loads(path.read_bytes())
-            if record["format_version"] != _VERSION:
+            if "format_version" not in record:
+                raise not_own(path)
+            if record["format_version"] not in (1, _VERSION):
                 raise ValueError(f"its format version is {record['format_version']}")
-            return {key: record[key] for key in ("settings", "seconds", "answers")}
-        except (ValueError, LookupError, TypeError) as error:
+            if record["format_version"] == 1:
+                stages = (each for each in record["answers"].values() if isinstance(each, dict))
+                record["files"] = [each["model"] for each in stages if "model" in each]
+            self._files = list(filter(_STAGE.fullmatch, record["files"]))
+            return {key: record[key] for key in ("format_version", "settings", "seconds", "answers")}
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
             raise self._damaged(path, error) from error
 
     def _damaged(self, path: Path, error: Exception) -> SlimcutError:
-        return SlimcutError(f"Cannot resume from {path} ({first_line(error)}). Delete that file to do its work again.")
+        return SlimcutError(f"Cannot resume from {path} ({first_line(error)}). Move that file to do its work again.")
 
     def resume(self, earlier: Mapping[str, Any]) -> None:
         self._started -= earlier["seconds"]
-        self._answers, self._settings, self.resumed = earlier["answers"], earlier["settings"], True
+        self._answers, self.resumed = earlier["answers"], True
 
     def begin(self, settings: Mapping[str, Any]) -> None:
         if not self.resumed:
@@ -83,7 +104,8 @@ class Journal:
     def _write(self) -> None:
         if self._settings is not None:
             record = {"format_version": _VERSION, "settings": self._settings, "seconds": self.elapsed}
-            write_atomically(self.folder / _RECORD, json.dumps({**record, "answers": self._answers}).encode())
+            record |= {"answers": self._answers, "files": self._files}
+            write_atomically(self.folder / _RECORD, json.dumps(record).encode())
 
     def remember(self, question: str, answer: Callable[[], _Answer]) -> _Answer:
         """The answer that the first attempt got. It must be made of JSON values, and a tuple comes back as a list."""
@@ -97,9 +119,14 @@ class Journal:
         """None if it has no answer yet."""
         return self._answers.get(question)
 
-    def stage_file(self) -> Path:
-        """A name that no remembered answer can hold yet."""
-        return self.folder / f"stage-{len(self._answers)}.safetensors"
+    def new_file(self) -> Path:
+        """For a stage's model. It is noted before it exists, so that no kill can leave it behind."""
+        names = (f"stage-{number}.safetensors" for number in count())
+        self._files.append(
+            next(each for each in names if each not in self._files and not (self.folder / each).exists())
+        )
+        self._write()
+        return self.folder / self._files[-1]
 
     def keep(self, stage: str, state: Mapping[str, Any]) -> None:
         write_atomically(self.folder / _CHECKPOINT, pack({"stage": stage, "state": state}))
@@ -117,9 +144,10 @@ class Journal:
             raise self._damaged(path, error) from error
 
     def _clear(self) -> None:
-        for pattern in _OWN_FILES:
-            for path in self.folder.glob(pattern):
-                path.unlink()
+        partial = (path.name for path in self.folder.glob(".*") if _PARTIAL.fullmatch(path.name))
+        for name in (_RECORD, _CHECKPOINT, *self._files, *partial):  # the record goes first
+            (self.folder / name).unlink(missing_ok=True)
+        self._files = []
 
     def close(self, finished: bool) -> None:
         """An unfinished command's time is noted, if the disk allows."""

@@ -8,8 +8,9 @@ import onnx
 from PIL import Image
 from safetensors import safe_open
 
+from slimcut.card import MAKER
 from slimcut.deploy.checkpoint import METADATA_KEY
-from slimcut.report.run import MAKER
+from slimcut.errors import SlimcutError
 from slimcut.report.tables import CSV_HEADINGS
 
 _JSON_KEYS = (
@@ -47,3 +48,7 @@ def is_own(path: Path) -> bool:
         return _TESTS[path.suffix.lower()](path)
     except Exception:  # whatever cannot be read as one of ours is someone else's
         return False
+
+
+def not_own(path: Path) -> SlimcutError:
+    return SlimcutError(f"{path} was not written by slimcut, so it is never replaced. Move it, or change --out.")
