@@ -11,6 +11,7 @@ from PIL import Image
 from torch.onnx._internal.exporter._registration import ONNXRegistry
 from typer.testing import CliRunner
 
+import slimcut.deploy  # noqa: F401 (it turns telemetry off before any test imports ONNX Runtime)
 from slimcut.cli.app import app
 from slimcut.data.sources import DEMO_DATA, open_data
 from slimcut.training import loop

@@ -30,10 +30,10 @@ def command(*arguments):
         seen["stages"].append({"weights": weights_digest(model), "epochs": epochs})
         return history, warnings
 
-    def watched_answers(predict, batches):
+    def watched_answers(predict, batches, activation):
         batches = list(batches)
         seen["scored"][:] = [float(image.sum()) for images, _ in batches for image in images]
-        return right_answers(predict, batches)
+        return right_answers(predict, batches, activation)
 
     def audit(event, details):
         if event == "open" and str(details[0]).startswith(out) and details[2] & (os.O_WRONLY | os.O_RDWR):
@@ -41,6 +41,7 @@ def command(*arguments):
 
     workers.train, workers.right_answers = watched_train, watched_answers
     loop.time = SimpleNamespace(monotonic=lambda: time.monotonic() * (1 + 500 * RANK))  # rank 1's clock races
+    loop.time.perf_counter = time.perf_counter
     loop.CHECKPOINT_SECONDS = 0.5
     sys.addaudithook(audit)
     return {**seen, "status": app(list(arguments), standalone_mode=False) or 0}

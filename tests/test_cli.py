@@ -78,7 +78,8 @@ def test_an_untrained_model_shrinks_to_its_budget_as_it_trains(cli, folders, tmp
 
 @pytest.mark.parametrize("name", ["resnet56", "vgg19"])
 def test_the_full_length_benchmarks_shortened(cli, folders, tmp_path, name):
-    result = cli(*records.command(name, folders, tmp_path), "--epochs", 1, "--batch-size", 256, "--json").json
+    result = cli(*records.command(name, folders, tmp_path), "--epochs", 1, "--batch-size", 256, "--json", status=1).json
+    assert "did not learn" in result["failure"]  # in its one step
     [(metric, limit)] = result["budget"].items()
     assert 0.97 * limit <= result["after"][metric] <= limit
 
@@ -94,9 +95,10 @@ def test_the_reported_split_guides_nothing(cli, finished, folders, tmp_path):
     data = shutil.copytree(folders, tmp_path / "data")
     for old, new in (("Bag", "x"), ("Trouser", "Bag"), ("x", "Trouser")):
         (data / "test" / old).rename(data / "test" / new)
-    result = cli("run", SMALL, "--data", data, "--max-size", "30kB", *STAGED, "--out", tmp_path / "out", "--json").json
-    assert result["after"]["accuracy"] < 0.5
-    assert any("near chance" in each for each in result["warnings"]) == (result["after"]["accuracy"] < 11 / 30)
+    result = cli(
+        "run", SMALL, "--data", data, "--max-size", "30kB", *STAGED, "--out", tmp_path / "out", "--json", status=1
+    ).json
+    assert "near chance" in result["failure"]
     assert (tmp_path / "out" / "model.safetensors").read_bytes() == (finished[0] / "model.safetensors").read_bytes()
 
 
@@ -115,7 +117,8 @@ def test_stages_chain_on_the_users_own_class(cli, folders, factory, tmp_path):
 
 
 def test_the_classic_recipe_with_shortened_epochs(cli, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.workflow.fitting._holds", lambda *_: True)  # two steps may well lose accuracy
+    monkeypatch.setattr("slimcut.workflow.fitting.unless_worse", lambda *all: all[-1])  # two steps may well be worse
+    monkeypatch.setattr("slimcut.workflow.run._ruin", lambda *_: None)
     arguments = ("--recipe", "vgg-cifar10", "--epochs", 2, "--finetune-epochs", 1, "--out", tmp_path, "--json")
     result = cli("run", "vgg11-slim", "--data", folders, *arguments).json
     widths = list(result["stages"][1]["widths"].values())[:-1]
@@ -163,8 +166,20 @@ def test_a_short_clock_starts_an_untrained_network_narrow(cli, folders, tmp_path
 
 
 def test_a_short_clock_gives_a_trained_model_only_fine_tuning(cli, finished, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.workflow.clock.seconds_per_epoch", lambda *_: 5.0)
-    arguments = ("--data", folders, "--ratio", 0.2, "--time", "10s", "--out", tmp_path, "--json")
+    monkeypatch.setattr("slimcut.workflow.clock.seconds_per_epoch", lambda *_: 10.0)
+    arguments = (
+        "--data",
+        folders,
+        "--ratio",
+        0.2,
+        "--time",
+        "100s",
+        "--finetune-epochs",
+        1,
+        "--out",
+        tmp_path,
+        "--json",
+    )
     result = cli("run", finished[0] / "model.safetensors", *arguments).json
     assert [stage["name"] for stage in result["stages"]] == ["cut 1", "fine-tune 1"]
     assert result["before"]["accuracy"] == finished[1].json["after"]["accuracy"]
@@ -249,6 +264,10 @@ def test_inspect_names_the_pin_its_operation_and_its_line(cli, factory):
     assert "a.0 keeps 8 of 8 channels: they reach roll" in text
     assert "net.py:14" in text
     assert "Gamma health: not sparse" in text
+
+
+def test_a_missing_option_is_named(cli):
+    assert "Missing option" in cli("run", SMALL, "--ratio", 0.5, status=2).stderr
 
 
 def test_help_does_not_import_torch():

@@ -24,5 +24,6 @@ def test_the_demo_runs_from_a_wheel(tmp_path):
     result = json.loads((tmp_path / "slimcut-demo" / "result.json").read_text())
     assert result["before"]["params"] >= 4 * result["after"]["params"]
     assert result["after"]["accuracy"] > 0.8
+    assert not result["warnings"]
     assert result["stages"][-1]["epochs"][-1]["val_accuracy"] > 0.75  # a discarded fine-tuning must not hide a failure
     assert f"{result['after']['accuracy']:.2%}" in done.stdout.decode()

@@ -36,7 +36,9 @@ def test_ranks_share_one_plan_and_one_clock_and_only_the_first_writes(
     printed, first, second = torchrun(tmp_path, "run", trained_file if trained else SMALL, *arguments)
     result = json.loads(printed)
     assert first["status"] == second["status"] == 0
-    assert 0.97 * 0.3 <= result["after"]["params"] / result["before"]["params"] <= 0.3
+    load = result["after"]["params"] / result["budget"]["params"]
+    assert 0.95 < load <= 1  # at this size one channel can be over 3% of the budget, and then a warning must say so
+    assert (load < 0.97) == any("No cut lands closer" in warning for warning in result["warnings"])
     assert result["after"]["accuracy"] > 0.9
     assert result["stages"][-1].get("distilled", False) == trained
     assert first["stages"] == second["stages"]

@@ -13,7 +13,8 @@ import slimcut
 from benchmarks.vgg_cifar10 import onnx_accuracy
 from slimcut.card import card_of
 from slimcut.data.batches import Mixed
-from slimcut.workflow.inputs import ModelOptions, match_head, open_model
+from slimcut.workflow.inputs import ModelOptions, open_model
+from slimcut.workflow.matching import match_head
 from slimcut.workflow.noise import drop_bound, fewest_images
 from slimcut.workflow.sweep import acceptance
 from tests.conftest import SMALL
@@ -93,7 +94,7 @@ def test_a_short_fine_tuning_is_gentle(cli, refitted, folders, tmp_path):
 
 def test_an_untrained_model_teaches_nothing(cli, folders, tmp_path):
     arguments = ("--ratio", 0.5, "--epochs", 0, "--finetune-epochs", 1, "--out", tmp_path, "--json")
-    assert not cli("run", SMALL, "--data", folders, *arguments).json["stages"][-1]["distilled"]
+    assert not cli("run", SMALL, "--data", folders, *arguments, status=1).json["stages"][-1]["distilled"]
 
 
 def test_a_teacher_for_other_classes_is_refused(cli, refitted, folders, tmp_path):
@@ -229,3 +230,17 @@ def test_the_bound_covers_the_true_drop_19_times_in_20(count, lost, won):
 def test_the_fewest_images_are_just_enough():
     same = torch.ones(fewest_images(1.0), dtype=torch.bool)
     assert drop_bound(same, same)[1] <= 1 < drop_bound(same[1:], same[1:])[1]
+
+
+@pytest.mark.parametrize(("per_class", "distilled"), [(80, False), (100, True)])
+def test_a_new_head_with_many_labels_learns_from_them_alone(
+    cli, trained_file, folders, tmp_path, monkeypatch, per_class, distilled
+):
+    monkeypatch.setattr("slimcut.workflow.fitting._MANY_LABELS", per_class)  # there are 90
+    weights = {name: each for name, each in slimcut.load(trained_file).state_dict().items() if "classifier" not in name}
+    torch.save(weights, tmp_path / "headless.pt")
+    given = (SMALL, "--weights", tmp_path / "headless.pt", "--image-size", 16, "--data", folders, "--ratio", 0.3)
+    result = cli("run", *given, "--finetune-epochs", 1, "--out", tmp_path / "out", "--json").json
+    assert [stage["name"] for stage in result["stages"]] == ["cut 1", "fine-tune 1"]
+    assert result["stages"][-1]["distilled"] == distilled
+    assert result["after"]["accuracy"] > 0.9

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import redirect_stdout
+from importlib import import_module
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,8 +15,8 @@ import typer
 
 from slimcut.cli import display
 from slimcut.cli import options as o
-from slimcut.errors import NotMetError, SlimcutError
-from slimcut.progress import console, log
+from slimcut.errors import NotMetError, SlimcutError, first_line, is_out_of_memory
+from slimcut.progress import console, log, progress_bar, say
 
 if TYPE_CHECKING:
     from slimcut.deploy.target import Target
@@ -35,7 +36,7 @@ app = typer.Typer(
 class _Stderr(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warning = record.levelno >= logging.WARNING
-        console.print("Warning: " * warning + record.getMessage(), style="yellow" if warning else None)
+        say("Warning: " * warning + record.getMessage(), "yellow" if warning else None)
 
 
 def _execute(
@@ -53,16 +54,26 @@ def _execute(
     Image.MAX_IMAGE_PIXELS = None  # slimcut has its own limit, and Pillow's is under what some cameras take
     log.handlers, log.propagate = [_Stderr()], False
     log.setLevel(logging.INFO if leads else logging.ERROR)
+    console.file = sys.stderr  # as it is now: progress goes on while an export's own output is silenced
     try:
-        with redirect_stdout(sys.stderr):  # a model that prints must not spoil the JSON
+        with progress_bar("loading PyTorch"):
+            import_module("slimcut.workflow.commands")
+        with redirect_stdout(sys.stderr), progress_bar("working"):  # a model that prints must not spoil the JSON
             result = work()
     except (SlimcutError, OSError) as error:
-        console.print(f"Error: {error}", style="red")
+        say(f"Error: {error}", "red")
         raise typer.Exit(NOT_MET if isinstance(error, NotMetError) else BAD_INPUT) from None
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        say(f"Error: Out of memory ({first_line(error)}). Lower --image-size, --batch-size or --calibration.", "red")
+        raise typer.Exit(BAD_INPUT) from None
     except KeyboardInterrupt:
         if leads and is_job:
-            console.print("Interrupted. Run the same command to go on from the last checkpoint.")
+            say("Interrupted. Run the same command to go on from the last checkpoint.")
         raise typer.Exit(INTERRUPTED) from None
+    finally:
+        console.file = None  # type: ignore[assignment]
     if not leads:
         return
     if as_json:
@@ -75,9 +86,10 @@ def _execute(
 def _model_options(given: dict[str, Any]) -> "ModelOptions":
     from slimcut.workflow.inputs import ModelOptions
 
-    plain = {key: given[key] for key in ("pretrained", "weights", "factory", "image_size") if key in given}
-    mean, std = (o.numbers(given.get(key), f"--{key}") for key in ("mean", "std"))
-    return ModelOptions(given["model"], mean=mean, std=std, **plain)
+    keys = ("pretrained", "weights", "weights_key", "factory", "image_size", "resize", "crop")
+    plain = {key: given[key] for key in keys if key in given}
+    plain |= {key: o.numbers(given.get(key), f"--{key.replace('_', '-')}") for key in ("mean", "std", "pixel_range")}
+    return ModelOptions(given["model"], classes=o.class_names(given.get("classes")), **plain)
 
 
 def _target(given: dict[str, Any]) -> "Target":
@@ -126,7 +138,8 @@ def run(
     precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
     latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
+    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
     """Train or cut a model to a budget, export it, and measure before and after."""
@@ -143,7 +156,8 @@ def sweep(
     precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
     latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
+    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
     """Cut a trained model at several levels, and compare accuracy against compression."""
@@ -156,7 +170,8 @@ def train(
     time: o.Time = None, epochs: o.Epochs = None, lr: o.Lr = None, batch_size: o.BatchSize = None, l1: o.L1 = None,
     optimizer: o.Optimizer = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
+    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
     """Train with an L1 penalty on every BatchNorm scale."""
@@ -174,7 +189,8 @@ def prune(
     precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
     latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
+    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
     """Cut channels and refit what remains, with no training."""
@@ -188,7 +204,8 @@ def finetune(
     freeze: o.Freeze = None, distill: o.Distill = None, teacher: o.Teacher = None, optimizer: o.Optimizer = None,
     precision: o.Precision = None, keep_float: o.KeepFloat = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
+    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
     recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
     """Train a cut model at a lower rate, distilling from the unpruned one."""
@@ -202,7 +219,8 @@ def export(
     precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
     latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
+    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
     overwrite: o.Overwrite = False, as_json: o.Json = False,
 ) -> None:
     """Write one ONNX file, checked against the model in ONNX Runtime."""
@@ -221,13 +239,15 @@ def evaluate(
     data: o.Data,
     latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, as_json: o.Json = False,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
+    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
+    as_json: o.Json = False,
 ) -> None:
     """Measure accuracy, bytes and latency."""
     given = locals()
-    from slimcut.workflow import single
+    from slimcut.workflow.evaluating import evaluate
 
-    _execute(lambda: single.evaluate(_model_options(given), data, _target(given)), display.show_figures, as_json)
+    _execute(lambda: evaluate(_model_options(given), data, _target(given)), display.show_figures, as_json)
 
 
 @app.command()
@@ -236,7 +256,9 @@ def predict(
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")],
     top: Annotated[int, typer.Option(min=1, help="How many classes to show for each image.")] = 1,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, as_json: o.Json = False,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
+    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
+    as_json: o.Json = False,
 ) -> None:
     """Classify images, prepared as the model's file says."""
     given = locals()
@@ -260,7 +282,9 @@ def report(
 def inspect(
     model: o.Model,
     pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, as_json: o.Json = False,
+    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
+    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
+    as_json: o.Json = False,
 ) -> None:
     """Show the channel groups, what is pinned and why, parameters, MACs and gamma health."""
     given = locals()
@@ -272,5 +296,6 @@ def inspect(
 
 def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # torch then asks Linux for huge pages: far fewer page faults
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]  # for names that a console cannot show
     app(prog_name="slimcut")

@@ -7,6 +7,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from slimcut.progress import printable
 from slimcut.units import format_count, format_duration, format_size
 
 _NAMED = 8
@@ -22,7 +23,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 def _print(*things: Any) -> None:
     console = Console(markup=False, emoji=False, highlight=False)
     for thing in things:
-        console.print(thing, soft_wrap=isinstance(thing, str))
+        console.print(printable(thing) if isinstance(thing, str) else thing, soft_wrap=isinstance(thing, str))
 
 
 def _table(first: str, *others: str) -> Table:
@@ -59,7 +60,11 @@ def show_comparison(result: Mapping[str, Any]) -> None:
     before, after = result["before"], result["after"]
     stages = _table("Stage", "Parameters", "Accuracy")
     for stage in result["stages"]:
-        stages.add_row(stage["name"], format_count(stage["params"]), f"{stage['accuracy']:.2%}")
+        stages.add_row(
+            stage["name"] + " (not kept)" * (not stage.get("kept", True)),
+            format_count(stage["params"]),
+            f"{stage['accuracy']:.2%}",
+        )
     table = _table("", "Before", "After", "Change")
     for key, (name, show) in _ROWS.items():
         old, new = before[key], after[key]
@@ -72,17 +77,11 @@ def show_comparison(result: Mapping[str, Any]) -> None:
         if key in after:
             table.add_row(name, *(f"{side[key]:.3g} ms" for side in (before, after)))
     _print(
+        f"{result['verdict']}: {result['failure']}" if result["failure"] else f"{result['verdict']}.",
         *([stages] if len(result["stages"]) > 1 else []),
         table,
         *_conditions(result, after),
         f"Wrote {', '.join(result['files'])} in {format_duration(result['seconds'])}.",
-        *(
-            [f"Not met: {result['failure']}"]
-            if result["failure"]
-            else ["The budget is met."]
-            if result.get("budget") or result.get("max_drop")
-            else []
-        ),
     )
 
 
@@ -119,7 +118,8 @@ def show_figures(result: Mapping[str, Any]) -> None:
 
 def show_predictions(result: Mapping[str, Any]) -> None:
     for each in result["predictions"]:
-        _print(f"{each['image']}: " + ", ".join(f"{one['class']} ({one['probability']:.1%})" for one in each["top"]))
+        line = f"{each['image']}: " + ", ".join(f"{one['class']} ({one['probability']:.1%})" for one in each["top"])
+        _print(line.replace("\n", "\\n"))
 
 
 def show_inspection(result: Mapping[str, Any]) -> None:
@@ -127,7 +127,8 @@ def show_inspection(result: Mapping[str, Any]) -> None:
     pins = []
     for group in result["groups"]:
         table.add_row(
-            ", ".join(group["layers"]), *map(str, (group["channels"], group["prunable"], len(group["norms"])))
+            printable(", ".join(group["layers"])),
+            *map(str, (group["channels"], group["prunable"], len(group["norms"]))),
         )
         pins += [
             f"{group['layers'][0]} keeps {pin['channels']} of {group['channels']} channels: {pin['text']}"

@@ -1,11 +1,15 @@
 """The command line's options, declared once, and how their text becomes recipe settings."""
 
+import csv
+import json
+import os
+from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from slimcut.errors import SlimcutError
+from slimcut.errors import SlimcutError, first_line
 
 
 def _panel(name: str) -> Any:
@@ -39,6 +43,14 @@ Factory = Annotated[str | None, _model(help="file.py:factory, when MODEL is a sa
 ImageSize = Annotated[int | None, _model(help="The side of the model's square input, in pixels.")]
 Mean = Annotated[str | None, _model(help="For each colour, on a 0..1 scale: 0.485,0.456,0.406.")]
 Std = Annotated[str | None, _model(help="Like --mean.")]
+Classes = Annotated[
+    str | None,
+    _model(metavar="A,B,C|FILE", help="The model's outputs in order; of a model that names its own, those to keep."),
+]
+Resize = Annotated[str | None, _model(help="How an image is made square: crop, stretch or pad.")]
+Crop = Annotated[float | None, _model(help="The share of each side that stays after that, such as 0.875.")]
+PixelRange = Annotated[str | None, _model(help="Black and white in images of over 8 bits: 0,4095.")]
+WeightsKey = Annotated[str | None, _model(help="Which state dict of the --weights file to use.")]
 
 MaxSize = Annotated[str | None, _amount(help="What may remain of each file: 3MB, 3MiB or 50%.")]
 MaxParams = Annotated[str | None, _amount(help="Parameters that may remain: 750k or 50%.")]
@@ -97,7 +109,45 @@ def numbers(text: str | None, flag: str) -> tuple[float, ...] | None:
     try:
         return None if text is None else tuple(map(float, text.strip("()[] ").replace(",", " ").split()))
     except ValueError:
-        raise SlimcutError(f"Cannot read {flag} {text!r}. Give one number for each colour: 0.5,0.5,0.5.") from None
+        raise SlimcutError(
+            f"Cannot read {flag} {text!r}. Give numbers with commas between them: 0.5,0.5,0.5."
+        ) from None
+
+
+def class_names(text: str | None) -> tuple[str, ...] | None:
+    """With commas between them; or a file with one on each line, one such line, or a JSON list or map."""
+    if text is None:
+        return None
+    if os.path.isfile(path := os.path.expanduser(text)):  # noqa: PTH111, PTH113 (a long list is no error here)
+        content = Path(path).read_bytes()
+        try:
+            text = content.decode(json.detect_encoding(content)).strip()
+            names = _json_names(json.loads(text)) if path.lower().endswith(".json") else text.splitlines()
+        except (ValueError, TypeError, RecursionError) as error:
+            raise SlimcutError(f"Cannot read the classes in {path} ({first_line(error)}).") from error
+    elif "," not in text:
+        raise SlimcutError(f"--classes takes names with commas between them, or a file. There is no file {text}.")
+    else:
+        names = [text]
+    names = next(csv.reader(names, skipinitialspace=True)) if len(names) == 1 else names
+    names = [name.strip() for name in names if name.strip()]
+    repeated = [name for name, count in Counter(names).items() if count > 1]
+    if repeated or len(names) < 2:
+        raise SlimcutError(
+            f"--classes names {repeated[0]!r} twice." if repeated else "--classes needs two names or more."
+        )
+    return tuple(names)
+
+
+def _json_names(content: Any) -> list[str]:
+    """A map goes from names to numbers, as torchvision's `class_to_idx` does, or from numbers to names."""
+    if not isinstance(content, dict):
+        return list(map(str, content))
+    inverse = all(type(each) is int for each in content.values())
+    pairs = sorted((value, key) if inverse else (int(key), value) for key, value in content.items())
+    if [number for number, _ in pairs] != list(range(len(pairs))):
+        raise ValueError("its numbers do not run from 0 up")
+    return [str(name) for _, name in pairs]
 
 
 def _ratio(texts: list[str] | None) -> str | dict[str, str] | None:

@@ -12,6 +12,8 @@ _FEWEST_IN_CLASS, _CLASS_FALL = 20, 0.1
 
 
 def advice(run: Run) -> list[str]:
+    if run.config.get("command") == "demo":  # it takes none of the options that advice names
+        return []
     return [line for rule in (_accuracy, _training, _speed, _size, _classes, _certainty) for line in rule(run)]
 
 
@@ -20,22 +22,29 @@ def _accuracy(run: Run) -> Iterator[str]:
     if not run.starts_trained or run.after["params"] >= run.before["params"]:
         return
     subject = "The deepest level" if run.levels else "The model"
-    if lost > _NOTABLE and "epochs" not in run.stages[-1]:
-        yield f"{subject} lost {100 * lost:.1f} points and was not fine-tuned. Give --time to win some of them back."
+    lowering = run.after.get("fp32_accuracy", 0) - run.after["accuracy"]
+    tunings = [stage for stage in run.stages if "kept" in stage and stage["name"] != "sparse training"]
+    fell, timed = f"{subject} lost {100 * lost:.1f} points", run.config["recipe"]["time"] not in ("0", "auto", "none")
+    if lost > _NOTABLE and lowering > lost / 2:
+        yield f"{fell}, {100 * lowering:.1f} of them to {run.after['precision']}. --keep-float keeps layers in fp32."
+    elif lost > _NOTABLE and not tunings and not run.epochs:
+        yield f"{fell} and was not fine-tuned. Give {'a longer ' * timed}--time to win some of them back."
+    elif lost > _NOTABLE and tunings and not tunings[-1]["kept"]:
+        yield f"{fell}, and fine-tuning did not win them back. Give a larger budget, or more images."
     elif lost > _NOTABLE:
-        yield f"{subject} lost {100 * lost:.1f} points even with fine-tuning. Give a longer --time or a larger budget."
-    elif lost < _NOTABLE / 4:
+        yield f"{fell} even with fine-tuning. Give a longer --time or a larger budget."
+    elif lost < _NOTABLE / 4 and run.result["met"] and "max_drop" not in run.result:
         yield f"{subject} kept its accuracy, so it may bear a deeper cut. --max-drop 1.0 finds how deep."
 
 
 def _training(run: Run) -> Iterator[str]:
-    if not run.epochs:
+    if not run.epochs or not next(each for each in run.stages[::-1] if "epochs" in each).get("kept", True):
         return
     last = run.epochs[-1]
     if last["train_accuracy"] - last["val_accuracy"] > _OVERFIT:
         yield (
             f"Training ended at {last['train_accuracy']:.1%} on its own images but {last['val_accuracy']:.1%} on "
-            f"validation. More images, or a larger `shift` in the recipe, will help more than more time."
+            f"validation. More images will help more than more time."
         )
     elif len(run.epochs) < 15 and not run.starts_trained:
         yield f"The network had only {len(run.epochs)} epochs from scratch. A longer --time should raise its accuracy."

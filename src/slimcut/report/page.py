@@ -7,8 +7,10 @@ from typing import Any
 
 from jinja2 import Environment, PackageLoader
 
+from slimcut.card import MAKER
 from slimcut.report.advice import advice
-from slimcut.report.run import MAKER, Figures, Run, interval
+from slimcut.report.run import Figures, Run, interval
+from slimcut.report.verdict import verdict
 from slimcut.units import format_count, format_duration, format_size
 
 _METRICS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -46,24 +48,15 @@ def _comparison(run: Run) -> list[dict[str, Any]]:
     return [dict(zip(("name", "cells", "change", "limit"), row, strict=True)) for row in rows]
 
 
-def _verdict(run: Run) -> tuple[str, bool | None]:
-    if run.levels:
-        passed = run.result["accepted"]
-        return f"The acceptance test {'is incomplete' if passed is None else 'passed' if passed else 'failed'}", passed
-    asked = run.result.get("budget") or run.result.get("max_drop")
-    return ("The budget is met" if asked else "Done", True) if run.result["met"] else ("The budget is not met", False)
-
-
 def page(run: Run, plots: Mapping[str, bytes]) -> bytes:
     pages = Environment(loader=PackageLoader("slimcut.report", "."), autoescape=True, trim_blocks=True)
-    verdict, good = _verdict(run)
     text = pages.get_template("page.html").render(
         run=run,
         result=run.result,
         config=run.config,
         maker=MAKER,
-        verdict=verdict,
-        good=good,
+        verdict=verdict(run.result, "The goal is not met"),
+        good=run.result["accepted" if run.levels else "met"],
         rows=_comparison(run),
         classes=run.classes,
         advice=advice(run),

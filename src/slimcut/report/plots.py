@@ -12,7 +12,9 @@ from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
 
-from slimcut.report.run import MAKER, Run
+from slimcut.card import MAKER
+from slimcut.progress import tracked
+from slimcut.report.run import Run
 
 _WIDTH, _ROW, _MOST_NAMED = 9, 0.15, 200  # inches, inches for a named row, rows
 _LONGEST_NAME, _NAMED_CLASSES = 40, 40
@@ -198,7 +200,8 @@ def _sweep(run: Run) -> Figure | None:
 
 
 def _rounds(run: Run) -> Figure | None:
-    ends = {stage["params"]: stage for stage in run.result["stages"] if stage["params"] < run.before["params"]}
+    stages = (stage for stage in run.result["stages"] if not stage["name"].startswith("trim"))  # a trim is no round
+    ends = {stage["params"]: stage for stage in stages if stage["params"] < run.before["params"]}
     points = [(params, stage["accuracy"], f"\n{stage['name']}") for params, stage in ends.items()]
     return _tradeoff(run, points)[0] if len(points) > 1 else None
 
@@ -240,7 +243,7 @@ def draw_all(run: Run) -> dict[str, bytes]:
     """As PNGs, whatever style the user's matplotlibrc sets."""
     drawn = {}
     with matplotlib.style.context(["default", _STYLE]):
-        for name, draw in PLOTS.items():
+        for name, draw in tracked(PLOTS.items(), "drawing the report"):
             if figure := draw(run):
                 figure.savefig(png := io.BytesIO(), format="png", metadata={"Software": MAKER})
                 drawn[name] = png.getvalue()

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-MAKER = "slimcut"  # each file of a report says so, and may therefore be replaced
 _Z = 1.96
 
 Figures = Mapping[str, Any]
@@ -70,7 +69,7 @@ class Run:
         if self.starts_trained and not self.before.get("sparsified"):
             steps.append(Step("as given", self.before.get("val_accuracy"), self.before["accuracy"]))
         for stage in self.result["stages"]:
-            name = stage["name"]
+            name = stage["name"] + ": not kept" * (not stage.get("kept", True))
             if "val_accuracy_right_after_cut" in stage and stage.get("recovery") != "none":
                 steps.append(Step(f"{name}: just cut", stage["val_accuracy_right_after_cut"], None))
                 name = f"{name}: recovered"

@@ -1,17 +1,19 @@
 """Measure models as their users will get them: written to files, read back, and run in ONNX Runtime."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from torch import nn
 
+from slimcut.card import card_of
 from slimcut.data.batches import Mixed
 from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import accuracy, right_answers, torch_timings
-from slimcut.deploy.onnx_file import require_same_outputs
+from slimcut.deploy.onnx_file import outputs_of, require_same_outputs
 from slimcut.deploy.runtime import OnnxModel
 from slimcut.deploy.target import Target
 from slimcut.pruning.budget import Budget
@@ -19,10 +21,13 @@ from slimcut.pruning.costs import count_params, macs_on
 from slimcut.training.sparsity import gamma_histogram
 from slimcut.units import is_relative
 from slimcut.workflow.exporting import Exporter
-from slimcut.workflow.job import Job, score
+from slimcut.workflow.job import Job
+from slimcut.workflow.scoring import score
 from slimcut.workflow.store import load
 
 _MOST_LOST = {"fp16": 0.2, "int8": 0.5}  # accuracy points
+_HURRIED = 0.5  # strictness
+_GLANCE = 128  # images
 
 
 @dataclass(frozen=True)
@@ -36,18 +41,26 @@ def accept(job: Job, model: nn.Module, saved: Path, exported: Path, name: str, e
     """Write both files. The ONNX file is exported from the reloaded model, so its accuracy vouches for the two."""
     write_atomically(saved, exporter.saved(model))
     reloaded = load(saved, job.uncut)
-    export = exporter.exported(reloaded, Mixed(job.training, job.order.seed))
+    hurried = job.card.trained and job.recipe.seconds  # the rehearsal has searched, and another would make the run late
+    export = exporter.exported(reloaded, Mixed(job.training, job.order.seed), _HURRIED if hurried else 1)
     write_atomically(exported, export.content)
     runtime, precision = OnnxModel(exported, exporter.threads), exporter.target.precision
-    if precision == "fp32":
-        require_same_outputs(model.eval(), runtime, next(job.validation.in_order())[0])
+    if precision != "fp16":  # the one case in which the saved weights are rounded
+        copy = runtime if precision == "fp32" else partial(outputs_of, reloaded)
+        require_same_outputs(model.eval(), copy, next(job.validation.in_order())[0])
+
+    # An untrained network only guesses, and a few images show that as well as all.
+    splits = [
+        each if card_of(model).trained or name != "before" else each.drawn(_GLANCE)
+        for each in (job.reported, job.validation)
+    ]
 
     def scores() -> dict[str, Any]:
-        right = right_answers(runtime, job.reported.in_order())
+        right, decided = (right_answers(runtime, each.in_order(), job.card.activation) for each in splits)
         return {
-            "accuracy": int(right.sum()) / len(right),
-            "val_accuracy": accuracy(runtime, job.validation.in_order()),
-            "right_by_class": job.by_class(right),
+            "accuracy": accuracy(right),
+            "val_accuracy": accuracy(decided),
+            "right_by_class": splits[0].images.labels[right].bincount(minlength=len(job.by_class())).tolist(),
             **({} if precision == "fp32" else {"fp32_accuracy": score(model, job.reported, job.device)}),
         }
 
@@ -62,15 +75,18 @@ def accept(job: Job, model: nn.Module, saved: Path, exported: Path, name: str, e
         "kept_in_float": export.kept,
         "gammas": gamma_histogram(reloaded),
     }
-    lost = 100 * (figures.get("fp32_accuracy", 0) - figures["accuracy"])
-    if lost > _MOST_LOST.get(precision, 0) + 1e-9:
-        job.warn(f"{precision} costs {lost:.2f} points on the {job.split} images. --keep-float keeps layers in fp32.")
     return Accepted(figures, runtime, reloaded)
+
+
+def warn_of_precision(job: Job, figures: Mapping[str, Any]) -> None:
+    lost, precision = 100 * (figures.get("fp32_accuracy", 0) - figures["accuracy"]), figures["precision"]
+    if lost > max(_MOST_LOST.get(precision, 0), 100 / len(job.reported)) + 1e-9:  # one image shows nothing
+        job.warn(f"{precision} costs {lost:.2f} points on the {job.split} images. --keep-float keeps layers in fp32.")
 
 
 def measure_before(job: Job, model: nn.Module) -> Accepted:
     """Always in fp32."""
-    exporter = Exporter(model, job.example, Target(latency_threads=job.exporter.threads))
+    exporter = Exporter(model, job.example, Target(latency_threads=job.exporter.threads), tracer=job.exporter.tracer)
     with TemporaryDirectory() as folder:
         return accept(job, model, Path(folder, "model.safetensors"), Path(folder, "model.onnx"), "before", exporter)
 

@@ -9,7 +9,7 @@ from slimcut.workflow import run, stages, sweep
 from slimcut.workflow.folder import RunFolder, require_replaceable
 from slimcut.workflow.job import Job, Order
 from slimcut.workflow.journal import Journal
-from slimcut.workflow.opening import look_at_folder
+from slimcut.workflow.opening import look_at_folder, prepare
 from slimcut.workflow.workers import assist
 
 _VERBS = {
@@ -44,7 +44,10 @@ def carry_out(order: Order) -> dict[str, Any]:
         try:
             look_at_folder(job)
             job.read_images()
-            result = _VERBS[order.command](job)
+            prepare(job)
+            outcome = _VERBS[order.command](job)
+            job.folder.publish()
+            result = outcome
         finally:
             job.journal.close(finished=result is not None)
         team.share(None)

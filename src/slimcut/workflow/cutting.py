@@ -6,11 +6,12 @@ from functools import partial
 from torch import nn
 
 from slimcut.data.batches import Mixed
-from slimcut.progress import log
+from slimcut.progress import log, progress_bar
 from slimcut.pruning.prune import Pruner
 from slimcut.pruning.request import Request
 from slimcut.units import format_count, format_duration
-from slimcut.workflow.job import Job, Stage, score
+from slimcut.workflow.job import Job, Stage
+from slimcut.workflow.scoring import score
 
 _AFTER = {"refit": "after the refit", "bn": "with BatchNorm recalibrated"}
 
@@ -28,7 +29,8 @@ def cut(job: Job, pruner: Pruner, request: Request, name: str) -> Stage:
 def _cut(job: Job, pruner: Pruner, request: Request, name: str) -> Stage:
     log.info("{}: choosing channels by {}, recovery {}...".format(name, *request.methods(has_data=True)))
     start = time.monotonic()
-    result = pruner.prune(request)
+    with progress_bar(name, job.cut_seconds):
+        result = pruner.prune(request)
     seconds = time.monotonic() - start
     plain = score(result.unrecovered, job.validation, job.device)
     final = plain if result.recovery == "none" else score(result.model, job.validation, job.device)

@@ -1,26 +1,29 @@
-"""Turn MODEL, its options and --data into a network whose head and preprocessing fit the images."""
+"""Turn MODEL and its options into a network that carries its preprocessing."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from slimcut.card import IMAGENET_MEAN, IMAGENET_STD, Card, card_of, with_card
-from slimcut.data.dataset import Dataset
-from slimcut.deploy.runtime import OnnxModel
+from slimcut.card import IMAGENET_MEAN, IMAGENET_STD, PIXEL_TYPES, Card, card_of, with_card
+from slimcut.deploy.checkpoint import read_checkpoint
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
+from slimcut.graph.activation import final_activation
 from slimcut.graph.record import record_eval
-from slimcut.models.factory import from_factory
-from slimcut.models.heads import find_heads, keep_rows, resize_heads
-from slimcut.models.imagenet import imagenet_rows
+from slimcut.graph.state import copy_with
+from slimcut.graph.trace import owner
+from slimcut.models.factory import from_factory, with_random_weights
+from slimcut.models.heads import find_heads, is_headless, resize_heads
 from slimcut.models.lookup import build, is_architecture
-from slimcut.models.weights import load_weights, read_weights, renamed_for, require_finite
-from slimcut.progress import log
-from slimcut.workflow.store import load, updated
+from slimcut.models.weight_files import Weights, choices_for
+from slimcut.models.weights import load_weights, require_finite
+from slimcut.progress import log, progress_bar
+from slimcut.workflow.store import rebuild, updated
 
-_USUAL_SIZE = 224
+USUAL_SIZE = 224
 
 
 @dataclass(frozen=True)
@@ -32,14 +35,34 @@ class ModelOptions:
     image_size: int | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
+    resize: str | None = None
+    crop: float | None = None
+    pixel_range: tuple[float, ...] | None = None
+    classes: tuple[str, ...] | None = None
+    weights_key: str | None = None
 
     @property
     def is_saved_file(self) -> bool:
         return self.name.lower().endswith(".safetensors") or Path(self.name).is_file()
 
 
-def open_model(options: ModelOptions, classes: int | None = None) -> nn.Module:
-    """The model as the user gave it, with its weights. `classes` is for a factory that needs the number."""
+@dataclass(frozen=True)
+class Opened:
+    model: nn.Module
+    blank_head: bool = False  # whether the head is random, on a body that is trained
+    weight_keys: tuple[str, ...] = ()  # where in the file its weights are, and where any other fitting ones are
+
+
+def open_model(options: ModelOptions) -> nn.Module:
+    """The model as the user gave it, with its weights."""
+    opened = open_for_classes(options, len(options.classes or ()), head_optional=False)
+    if len(keys := opened.weight_keys) > 1:
+        log.warning(f"Using the averaged (EMA) weights, {keys[0]!r}. For the plain ones: --weights-key '{keys[1]}'.")
+    return opened.model
+
+
+def open_for_classes(options: ModelOptions, classes: int | None, head_optional: bool = True) -> Opened:
+    """`classes` is for a factory that needs the number."""
     if options.pretrained and (options.weights or not is_architecture(options.name)):
         raise SlimcutError("--pretrained fetches the weights of a timm: or torchvision: model, in place of --weights.")
     if options.is_saved_file:
@@ -48,42 +71,68 @@ def open_model(options: ModelOptions, classes: int | None = None) -> nn.Module:
                 f"{options.name} cannot be used this way. MODEL is a .safetensors file that slimcut saved, on its "
                 f"own; or an architecture such as timm:resnet18 or file.py:factory, with --weights FILE."
             )
-        return load_saved(Path(options.name), from_factory(options.factory, classes) if options.factory else None)
-    if is_architecture(options.name) or ":" not in options.name:
-        model = build(options.name, options.pretrained)
-    else:
-        # A factory may load weights itself, and treating those as random would throw them away.
-        model = from_factory(options.name, classes)
-        with_card(model, replace(card_of(model), trained=has_statistics(model) is not False))
-    if options.weights:
-        weights = renamed_for(model, read_weights(options.weights.expanduser()))
-        size = options.image_size or card_of(model).image_size
-        heads = [name for name in _last_layers(model, size) if f"{name}.weight" in weights]
-        resize_heads(model, {name: len(weights[f"{name}.weight"]) for name in heads})
-        load_weights(model, weights, options.weights)
-        require_finite(model, options.weights)
-        with_card(model, replace(card_of(model), trained=True))
-    return model.eval()
+        return Opened(load_saved(Path(options.name), options.factory))
+    with progress_bar("opening the model"):
+        if is_architecture(options.name) or ":" not in options.name:
+            opened = Opened(build(options.name, options.pretrained, for_weights=bool(options.weights)))
+        else:
+            opened = _from_factory(options, classes)
+        if options.weights:
+            opened = _with_weights(opened.model, options, options.weights, head_optional)
+    opened.model.eval()
+    return opened
 
 
-def open_runnable(options: ModelOptions, threads: int | None = None) -> tuple[nn.Module | OnnxModel, Card]:
-    """An ONNX file or any MODEL, with its complete preprocessing."""
-    path = Path(options.name).expanduser()
-    if path.suffix.lower() != ".onnx":
-        model = open_model(options)
-        settle_preprocessing(model, options, None)
-        return model, card_of(model)
-    if not path.is_file():
-        raise SlimcutError(f"The model file {path} does not exist.")
-    runtime = OnnxModel(path, threads)
-    card = complete(runtime.card, options, len(runtime.card.mean or options.mean or "rgb"))
-    if not card.image_size:
-        raise SlimcutError(f"{path} does not say what size its images are. Give --image-size.")
-    return runtime, card
+def _from_factory(options: ModelOptions, classes: int | None) -> Opened:
+    """A factory may load weights itself, for all of the model or all but its head."""
+    model, random = with_random_weights(options.name, classes)
+    heads = _last_layers(model, options.image_size) if random else []
+    body = {name: each.numel() for name, each in model.named_parameters() if each.ndim > 1 and owner(name) not in heads}
+    loaded = 2 * sum(size for name, size in body.items() if name in random) < sum(body.values()) or not random
+    statistics = has_statistics(model)
+    with_card(model, replace(card_of(model), trained=loaded if statistics is None else statistics))
+    blank_head = loaded and bool(heads) and f"{heads[0]}.weight" in random
+    config = vars(model).get("pretrained_cfg")  # timm's; it holds while the user has not trained the network further
+    if config and (blank_head or (loaded and is_headless(model))) and len(config["mean"]) == _channels(model):
+        with_card(model, replace(card_of(model), mean=config["mean"], std=config["std"]))
+    return Opened(model, blank_head)
 
 
-def load_saved(path: Path, uncut: nn.Module | None) -> nn.Module:
-    model = load(path.expanduser(), uncut)
+def _with_weights(model: nn.Module, options: ModelOptions, path: Path, head_optional: bool) -> Opened:
+    choices = choices_for(model, path.expanduser(), options.weights_key)
+    weights = next(iter(choices.values()))
+    model = _shaped_like(model, weights)
+    heads = _last_layers(model, options.image_size or card_of(model).image_size)
+    resize_heads(model, {name: len(weights[f"{name}.weight"]) for name in heads if f"{name}.weight" in weights})
+    absent = [name for name in heads if head_optional and f"{name}.weight" not in weights]
+    load_weights(model, weights, path, [name for name in model.state_dict() if owner(name) in absent])
+    require_finite(model, path)
+    with_card(model, replace(card_of(model), trained=True))
+    differ = any(not torch.equal(weights[name], each) for other in choices.values() for name, each in other.items())
+    return Opened(model, bool(heads) and heads[0] in absent, tuple(choices) if differ else ())
+
+
+def _shaped_like(model: nn.Module, weights: Weights) -> nn.Module:
+    """A library's network, without the classifier or the auxiliary heads that the weights were saved without."""
+    card, present = card_of(model), {owner(name) for name in weights}
+    options = dict(card.options)
+    if card.architecture and card.architecture.startswith("timm:"):
+        classifier = vars(model)["pretrained_cfg"].get("classifier") or ()
+        if present.isdisjoint([classifier] if isinstance(classifier, str) else classifier):
+            options["num_classes"] = 0
+        elif is_headless(model):
+            options["num_classes"] = 2  # any width, until it is resized
+    elif options.get("aux_logits") and not any(name.lower().startswith("aux") for name in present):
+        options["aux_logits"] = False
+    return model if options == card.options else build(str(card.architecture), options=options, for_weights=True)
+
+
+def load_saved(path: Path, own_class: nn.Module | str | None) -> nn.Module:
+    """The user's class may be given as an uncut instance or as a factory."""
+    checkpoint = read_checkpoint(path := path.expanduser())
+    if isinstance(own_class, str):
+        own_class = from_factory(own_class, len(checkpoint.card.classes or ()))
+    model = rebuild(checkpoint, own_class, path)
     # It may have been built here but trained in the user's own loop.
     return with_card(
         model, replace(card_of(model), trained=card_of(model).trained or has_statistics(model) is not False)
@@ -97,33 +146,40 @@ def has_statistics(model: nn.Module) -> bool | None:
 
 
 def _last_layers(model: nn.Module, size: int | None) -> list[str]:
-    """The heads, or none if the image size that the model needs is not known yet."""
-    try:
-        return find_heads(model, torch.zeros(2, _channels(model), size or _USUAL_SIZE, size or _USUAL_SIZE))
-    except SlimcutError:
-        return []
+    """The heads, or none if the model runs at no size that can be guessed."""
+    for side in () if is_headless(model) else [size] if size else (USUAL_SIZE, 32, 28, 64, 96, 128):
+        with suppress(SlimcutError):
+            return find_heads(copy_with(model, {}, share=True), torch.zeros(2, _channels(model), side, side))
+    return []
 
 
 def _channels(model: nn.Module) -> int:
     return 1 if next((layer.in_channels for layer in model.modules() if isinstance(layer, Conv)), 3) == 1 else 3
 
 
-def settle_preprocessing(model: nn.Module, options: ModelOptions, dataset: Dataset | None) -> None:
+def settle_preprocessing(model: nn.Module, options: ModelOptions, data_size: int | None) -> None:
     """Flags come first, then what the model says. An untrained model is not tied to a size, so it takes the data's."""
     card = card_of(model)
-    size = card.image_size or _USUAL_SIZE
-    if dataset and not (card.image_size and (card.trained or card.classes)):
-        size = min(dataset.typical_size() or size, max(size, _USUAL_SIZE) if card.architecture is None else size)
-    with_card(model, complete(replace(card, image_size=size), options, _channels(model)))
+    size = card.image_size
+    if data_size and not (size and (card.trained or card.classes)):
+        size = min(data_size, size if size and card.architecture else max(size or 0, USUAL_SIZE))
+    card = complete(replace(card, image_size=size), options, _channels(model))
     try:
-        record_eval(model, example_for(card_of(model)))
+        record_eval(model, example_for(card))
     except SlimcutError as error:
         raise SlimcutError(f"{error} If it needs another size, set --image-size.") from error
+    with_card(model, replace(card, activation=final_activation(model, example_for(card))))
 
 
 def complete(card: Card, options: ModelOptions, channels: int) -> Card:
     """The card with the user's flags applied and one mean and std for each colour channel."""
-    card = updated(card, {"image_size": options.image_size, "mean": options.mean, "std": options.std})
+    if options.resize not in (None, card.resize):  # the model's crop belongs to its own way of resizing
+        card = replace(card, crop=1.0, fill=Card().fill)
+    if options.pixel_range is not None:
+        card = replace(card, pixel_ranges=dict.fromkeys(PIXEL_TYPES, options.pixel_range))
+    card = updated(card, {key: getattr(options, key) for key in ("image_size", "mean", "std", "resize", "crop")})
+    if not card.image_size:
+        raise SlimcutError(f"{options.name} does not say what size its images are. Give --image-size.")
     if card.trained and not (card.mean and card.std):
         log.warning("The model does not say how its images are normalised. Taking ImageNet's; see --mean and --std.")
     mean, std = (
@@ -136,35 +192,5 @@ def complete(card: Card, options: ModelOptions, channels: int) -> Card:
 
 
 def example_for(card: Card, batch: int = 2) -> torch.Tensor:
-    size = card.image_size or _USUAL_SIZE
+    size = card.image_size or USUAL_SIZE
     return torch.randn(batch, len(card.mean or IMAGENET_MEAN), size, size, generator=torch.Generator().manual_seed(0))
-
-
-def match_head(model: nn.Module, classes: tuple[str, ...]) -> bool:
-    """Give the model one output for each class. Returns whether that took a new head, which is not yet fitted."""
-    example = example_for(card_of(model))
-    shapes = [value.shape for value in record_eval(model, example).outputs]
-    if not shapes or len(shapes[0]) != 2:
-        raise SlimcutError(
-            f"The command line trains classifiers, but this model's outputs have the shapes {shapes}. "
-            f"Use slimcut.prune from Python for other models."
-        )
-    outputs, card = shapes[0][1], card_of(model)
-    rows = imagenet_rows(classes, outputs) if card.trained and not card.classes else None
-    if rows or outputs != len(classes):
-        heads = [
-            name
-            for name in find_heads(model, example)
-            if len(getattr(model.get_submodule(name), "weight", ())) == outputs
-        ]
-        if rows:
-            log.info(f"The class folders are WordNet ids, so the model keeps its own classifier for those {len(rows)}.")
-            keep_rows(model, heads, rows)
-        else:
-            resize_heads(model, dict.fromkeys(heads, len(classes)))
-        if record_eval(model, example).outputs[0].shape[1] != len(classes):
-            raise SlimcutError(
-                f"The model has {shapes[0][1]} outputs, and cannot be given {len(classes)} for this data."
-            )
-    with_card(model, replace(card_of(model), classes=classes))
-    return not rows and outputs != len(classes)

@@ -1,7 +1,7 @@
 """One command's model, images, recipe and folder, and the record of its stages."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -9,28 +9,30 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimcut.card import card_of
-from slimcut.data.batches import Batch, Batches, read_splits
-from slimcut.data.sources import open_data
+from slimcut.card import card_of, with_card
+from slimcut.data.batches import Batches, read_splits
+from slimcut.data.copies import reportable, without_copies
 from slimcut.deploy.files import write_atomically
-from slimcut.deploy.measure import right_answers
 from slimcut.errors import SlimcutError
 from slimcut.graph.layers import layer_call
-from slimcut.graph.layout import best_device, fast_copy
+from slimcut.graph.layout import best_device
 from slimcut.graph.record import record_eval
 from slimcut.graph.trace import owner
 from slimcut.models.factory import from_factory
 from slimcut.progress import log
 from slimcut.pruning.calibration import default_samples
 from slimcut.pruning.costs import count_params
+from slimcut.report.verdict import verdict
 from slimcut.training.team import Team
 from slimcut.units import format_count
 from slimcut.workflow.exporting import Exporter
 from slimcut.workflow.folder import RunFolder
-from slimcut.workflow.inputs import ModelOptions, example_for, match_head, open_model, settle_preprocessing
+from slimcut.workflow.inputs import ModelOptions, example_for
 from slimcut.workflow.journal import Journal
+from slimcut.workflow.matching import open_with_data
 from slimcut.workflow.noise import fewest_images
 from slimcut.workflow.recipe import Settings, load_recipe
+from slimcut.workflow.scoring import hits, score
 from slimcut.workflow.store import load, to_bytes
 
 _MODEL_FILES = {"run": (".safetensors", ".onnx"), "demo": (".safetensors", ".onnx"), "sweep": ()}
@@ -62,32 +64,19 @@ class Stage:
     notes: Mapping[str, Any] = field(default_factory=dict)  # for the caller
 
 
-def hits(model: nn.Module, batches: Iterable[Batch], device: torch.device) -> torch.Tensor:
-    """Which images the model gets right, in PyTorch."""
-    model = fast_copy(model, example_for(card_of(model))).to(device)
-    return right_answers(lambda batch: model(batch.to(device)), batches)
-
-
-def score(model: nn.Module, images: Batches, device: torch.device) -> float:
-    return int(hits(model, images.in_order(), device).sum()) / len(images)
-
-
 class Job:
     def __init__(self, order: Order, team: Team) -> None:
         """Checks everything that can be checked without running a stage, cheapest first, and writes nothing."""
         self.order, self.team = order, team
+        self.loading = time.monotonic() - (order.started or time.monotonic())  # seconds
         load_recipe(order.recipe, order.flags)
         inputs = (order.model.name, order.model.weights, order.teacher)
         self.folder = RunFolder(order.out, _MODEL_FILES.get(order.command, (".safetensors",)), inputs)
         self.journal = Journal(self.folder.journal, order.started or time.monotonic())
         torch.manual_seed(order.seed)
-        dataset = open_data(order.data)
-        self.model = open_model(order.model, len(dataset.classes))
-        if (classes := card_of(self.model).classes) and classes != dataset.classes:
-            dataset = open_data(order.data, classes)
+        self.matched = open_with_data(order.model, order.data)
+        self.model, dataset, self.new_head = self.matched.model, self.matched.dataset, self.matched.new_head
         self.split, self.made_split = dataset.reported[0], dataset.made_split
-        settle_preprocessing(self.model, order.model, dataset)
-        self.new_head = match_head(self.model, dataset.classes)
         self.card = card = card_of(self.model)
         self.example = example_for(card)
         # A saved file of the user's own class can only be reloaded onto a new instance of it.
@@ -102,6 +91,7 @@ class Job:
         if points and self.validation_seen:
             log.info(f"The model may know train/, so half of the {self.split} images decide and half report.")
             dataset, self.validation_seen = dataset.with_unseen_validation(), False
+        self._validation_from_train = not (dataset.val and dataset.test)
         (training, validation), reported = dataset.for_training(), dataset.reported[1]
         if points and len(validation) < fewest_images(points):
             raise SlimcutError(
@@ -109,6 +99,7 @@ class Job:
                 f"that takes {fewest_images(points):,} at the least. Add images to val/ beside test/, or allow more."
             )
         self.calibration = min(self.recipe.prune.calibration or default_samples(self.example), len(training))
+        self.cut_seconds: float | None = None  # an estimate, once there is one
         self.device = best_device()
         self.settings: dict[str, Any] = {}  # by which a later command is known to be the same
         self.figures: dict[str, Any] = {}
@@ -130,9 +121,16 @@ class Job:
             )
 
     def read_images(self) -> None:
+        """Only the leader reads the reported images."""
         self.training, self.validation, *reported = read_splits(self.splits[: 2 + self.team.leads], self.card)
+        self.card = self.training.card
+        with_card(self.model, self.card)
+        seen = [self.training.images, *[self.validation.images] * self._validation_from_train]
+        self.validation = without_copies(self.validation, seen[:1]) or self.validation
         if reported:
-            [self.reported] = reported
+            self.reported, note = reportable(reported[0], seen, self.split)
+            if note:
+                self.warn(note)
 
     def _protected(self) -> tuple[str, ...]:
         calls = filter(None, map(layer_call, record_eval(self.model, self.example).ops))
@@ -143,14 +141,12 @@ class Job:
     def elapsed(self) -> float:
         return self.journal.elapsed
 
-    def by_class(self, right: torch.Tensor | None = None) -> list[int]:
-        """How many of the reported images each class has, or how many of them are `right`."""
-        labels = self.splits[2].labels
-        return (labels if right is None else labels[right]).bincount(minlength=len(self.card.classes or ())).tolist()
+    def by_class(self) -> list[int]:
+        """How many of the reported images each class has."""
+        return self.reported.images.labels.bincount(minlength=len(self.card.classes or ())).tolist()
 
-    def near_chance(self, accuracy: float) -> bool:
-        chance = 1 / len(self.card.classes or "?")
-        return accuracy < chance + 0.05 * (1 - chance)
+    def hits(self, model: nn.Module, images: Batches) -> torch.Tensor:
+        return hits(model, images.in_order(), self.device)
 
     def warn(self, message: str) -> None:
         if message in self.warnings:
@@ -162,7 +158,7 @@ class Job:
         """The stage of this name, from the journal if an earlier attempt finished it."""
         if known := self.journal.recall(name):
             return Stage(**{**known, "model": load(self.journal.folder / known["model"], self.uncut)})
-        stage, file = work(), self.journal.stage_file()
+        stage, file = work(), self.journal.new_file()
         write_atomically(file, to_bytes(stage.model))
         self.journal.remember(name, lambda: {**vars(stage), "model": file.name})
         return stage
@@ -188,7 +184,7 @@ class Job:
         result = {
             "met": failure is None,
             "failure": failure,
-            "files": [str(path) for path in self.folder.models.values()],
+            "files": [self.folder.as_typed(path) for path in self.folder.models.values()],
             **self.figures,
             **figures,
             "split": self.split,
@@ -197,5 +193,6 @@ class Job:
             "warnings": self.warnings,
             "stages": self.stages,
         }
+        result["verdict"] = verdict(result)
         self.folder.write_json("result.json", result)
         return result

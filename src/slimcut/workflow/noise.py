@@ -22,3 +22,9 @@ def drop_bound(before: torch.Tensor, after: torch.Tensor) -> tuple[float, float]
 def fewest_images(points: float) -> int:
     """Under this many, even a model that agrees on every image cannot be shown to be within `points`."""
     return math.ceil(100 * _Z * math.sqrt(2) / points) - 2
+
+
+def clearly_better(before: torch.Tensor, after: torch.Tensor, errors: float = 3) -> bool:
+    """McNemar's test, at so many standard errors. Each tensor says which of the same images were right."""
+    won, lost = int((after & ~before).sum()), int((before & ~after).sum())
+    return won > lost and won - lost >= errors * math.sqrt(won + lost)

@@ -1,16 +1,19 @@
 """Classify images with a saved model of either type, prepared as its file says."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from slimcut.data.batches import Batches
+from slimcut.data.batches import read_splits
 from slimcut.data.folders import image_files
 from slimcut.data.images import Images
 from slimcut.errors import SlimcutError
+from slimcut.graph.activation import class_logits
 from slimcut.graph.example import tensors_in
-from slimcut.workflow.inputs import ModelOptions, example_for, open_runnable
+from slimcut.workflow.inputs import ModelOptions, example_for
+from slimcut.workflow.matching import class_count, open_runnable
 
 
 def predict(options: ModelOptions, paths: list[Path], top: int) -> dict[str, Any]:
@@ -24,13 +27,17 @@ def predict(options: ModelOptions, paths: list[Path], top: int) -> dict[str, Any
         files += found
     with torch.no_grad():
         shape = next(tensors_in(model(example_for(card)))).shape
-        if len(shape) != 2 or (card.classes and shape[1] != len(card.classes)):
+        outputs = class_count(shape)
+        if outputs is None or (card.classes and outputs != len(card.classes)):
             raise SlimcutError(
                 f"The model gives outputs of shape {tuple(shape)}, not one score for each of its classes."
             )
-        names = card.classes or [str(number) for number in range(shape[1])]
-        batches = Batches(Images(files, torch.zeros(len(files))), card).in_order()
-        best = [next(tensors_in(model(images))).softmax(1).topk(min(top, len(names))) for images, _ in batches]
+        names = card.classes or [str(number) for number in range(outputs)]
+        [batches] = read_splits([Images(files, torch.zeros(len(files)))], card)
+        logits = (class_logits(model(images), len(images), card.activation) for images, _ in batches.in_order())
+        # Several sigmoids each give their own class's probability.
+        own = card.activation == "sigmoid" and math.prod(shape[1:]) > 1
+        best = [(each.sigmoid() if own else each.softmax(1)).topk(min(top, len(names))) for each in logits]
     chances, labels = (torch.cat(part).tolist() for part in zip(*best, strict=True))
     tops = [
         [{"class": names[label], "probability": chance} for label, chance in zip(*pair, strict=True)]

@@ -13,18 +13,18 @@ from slimcut.pruning.request import Request
 from slimcut.training.freezing import first_blocks
 from slimcut.workflow.cutting import pruner_for
 from slimcut.workflow.job import Job
-from slimcut.workflow.opening import require_skill
+
+_STRICTNESS = 2  # a search stops just within its tolerance, and a cut or more training would then start another
 
 
 @dataclass(frozen=True)
 class Rehearsal:
     whole: Cost  # of the uncut model, at the precision asked for
     planning: float  # seconds for a cut
-    export: float  # seconds
+    export: float  # seconds, once the network has been traced
 
 
 def rehearse(job: Job, requests: Sequence[Request], trains: bool = False, exports: bool = True) -> Rehearsal:
-    require_skill(job)
     known = job.journal.remember("the rehearsal", lambda: _rehearse(job, requests, trains, exports))
     job.exporter.kept |= known["kept"]
     if requests[0].max_latency is not None:
@@ -41,19 +41,19 @@ def _rehearse(job: Job, requests: Sequence[Request], trains: bool, exports: bool
     log.info(f"Checking that the model can be cut{' and exported' * exports}...")
     first, exporter = requests[0], job.exporter
     lowered, measured = exporter.target.precision != "fp32", (first.max_size, first.max_latency) != (None, None)
-    start = time.monotonic()
-    if lowered and measured and job.card.trained and not job.new_head:  # the layers that stay in float count too
-        exporter.exported(job.model, Mixed(job.training, job.order.seed))
-    elif exports and not measured:
+    export = 0.0
+    for _ in range(2 * (exports or measured)):  # the first traces, and the second shows how long the rest will take
+        start = time.monotonic()
         exporter.size(job.model)
+        export = time.monotonic() - start
+    if lowered and job.card.trained and (exports or measured):  # the layers that stay in float count in size and time
+        exporter.exported(job.model, Mixed(job.training, job.order.seed), _STRICTNESS)
     if first.max_latency is not None:
         log.info("Timing the model and each of its layers...")
         exporter.anchor(job.model)
-    paused = time.monotonic()
+    start = time.monotonic()
     pruner = pruner_for(job, job.model, calibrated=False)
-    analysing = time.monotonic() - paused
     whole = pruner.whole(first)
-    export = time.monotonic() - start - analysing
     for request in requests:
         try:
             pruner.cut(replace(request, criterion=None, recovery=None))
@@ -64,7 +64,7 @@ def _rehearse(job: Job, requests: Sequence[Request], trains: bool, exports: bool
                 raise
     return {
         "whole": asdict(whole),
-        "planning": time.monotonic() - start - export,
+        "planning": time.monotonic() - start,
         "export": export,
         "kept": exporter.kept,
         "pins": [line for group in pruner.graph.groups for line in group.describe_pins()],

@@ -10,7 +10,7 @@ from slimcut.pruning.prune import Pruner
 from slimcut.pruning.request import Request
 from slimcut.workflow.clock import Clock
 from slimcut.workflow.cutting import cut, pruner_for, record_cut
-from slimcut.workflow.fitting import finetune
+from slimcut.workflow.fitting import finetune_in
 from slimcut.workflow.job import Job
 
 
@@ -44,15 +44,17 @@ def run_rounds(job: Job, model: nn.Module, budget: Budget, clock: Clock | None) 
             stage = cut(job, pruner, request, f"cut {number}")
         except NothingCutError as error:
             if number == 1:
-                raise NotMetError(f"{error} The trained model is in {job.folder.root / 'stages'}.") from error
+                raise NotMetError(
+                    f"{error} The trained model is in {job.folder.place(job.folder.root / 'stages')}."
+                ) from error
             break
         del pruner  # it holds the calibration images
         more = expected_rounds(job, load, number)
         record_cut(job, stage, number)
         if clock:
-            seconds = clock.allot(1 / (more + 1), more, exports=1)
-            stage = finetune(job, stage.model, seconds, f"fine-tune {number}", teacher, stage.val_accuracy)
-            job.record(stage, f"round{number}-tuned")
+            seconds = clock.allot(1 / (more + 1), more, exports=1, needed=not job.card.trained)
+            if tuned := finetune_in(job, clock, seconds, stage, f"fine-tune {number}", teacher):
+                job.record(stage := tuned, f"round{number}-tuned")
         if settings.floor is not None and stage.val_accuracy < settings.floor:
             fell = (
                 f"Round {number} left {stage.val_accuracy:.1%} validation accuracy, "

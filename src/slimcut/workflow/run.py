@@ -1,29 +1,32 @@
 """The whole workflow: train to the budget, or in stages around a cut; then a before and after, on the files."""
 
-import math
+from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import nn
 
 from slimcut.errors import SlimcutError
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.costs import Cost, count_params
-from slimcut.training.loop import Task
 from slimcut.units import format_duration
 from slimcut.workflow.accept import measure_before
 from slimcut.workflow.api import save
 from slimcut.workflow.clock import Clock, time_limit
 from slimcut.workflow.drop import PLAIN_TRIALS, TUNED_TRIALS, overshoot, smallest_within
 from slimcut.workflow.finishing import conclude_with_report, deliver
-from slimcut.workflow.fitting import fit
 from slimcut.workflow.folder import unpruned_beside
 from slimcut.workflow.job import Job
 from slimcut.workflow.opening import begin
 from slimcut.workflow.rehearsal import rehearse
 from slimcut.workflow.rounds import expected_rounds, run_rounds
+from slimcut.workflow.scoring import near_chance
+from slimcut.workflow.sparsifying import sparsified
 from slimcut.workflow.start import Start, choose_start
 from slimcut.workflow.straight import train_to_budget
+
+_LATE = 1.05  # times the limit
 
 
 def run(job: Job) -> dict[str, Any]:
@@ -51,21 +54,43 @@ def run(job: Job) -> dict[str, Any]:
     if straight:
         model = train_to_budget(job, start, budget, clock, shrinks=not fits)
     elif not fits:
-        model = _sparsified(job, model, whole, budget, clock, cuts, 1 + deferred) if trains else model
+        model = sparsified(job, model, whole, budget, clock, cuts, 1 + deferred) if trains else model
         before = before or measure_before(job, model)
         model, failure = _cut_and_tuned(job, model, budget, clock)
     assert before is not None
 
     # A model that a floor or a drop has chosen would no longer hold it after a further cut.
-    outcome = deliver(job, before, model, budget, may_trim=settings.floor is None and not settings.points)
+    own_rule = settings.floor is not None or bool(settings.points)
+    outcome = deliver(job, before, model, budget, may_trim=not own_rule)
     outcome["before"] |= {"trained": job.card.trained or deferred, "sparsified": deferred}
-    accuracies = (outcome[side]["accuracy"] for side in ("before", "after"))
-    outcome["failure"] = outcome["failure"] or failure or overshoot(job, *accuracies)
-    if job.near_chance(accuracy := outcome["after"]["accuracy"]):
-        job.warn(f"The result scores {accuracy:.1%}, which is near chance. Give a longer --time or a larger budget.")
-    if clock.limit and job.elapsed > clock.limit:
-        job.warn(f"The run took {format_duration(job.elapsed)}: checking and export need more time than was given.")
+    old, new = outcome["before"], outcome["after"]
+    judged = overshoot(job, old["right_by_class"], new["right_by_class"]) if own_rule else _ruin(job, old, new)
+    outcome["failure"] = " ".join(filter(None, (outcome["failure"], failure or judged))) or None
+    if recipe.seconds and job.elapsed > _LATE * recipe.seconds:
+        job.warn(f"The run took {format_duration(job.elapsed)}: its checks and exports need more time than was given.")
     return conclude_with_report(job, ["model.safetensors", "model.onnx"], **outcome)
+
+
+def _ruin(job: Job, before: Mapping[str, Any], after: Mapping[str, Any]) -> str | None:
+    """Why a file that is small enough is still of no use, if it is."""
+    images = torch.tensor(job.by_class())
+    guesses = near_chance(torch.tensor(after["right_by_class"]), images)
+    if not guesses and not (before["trained"] and after["accuracy"] < before["accuracy"] / 2):
+        return None
+    epochs = sum(stage["epochs"][-1]["epoch"] for stage in job.stages if "epochs" in stage and stage.get("kept", True))
+    if not before["trained"] or near_chance(torch.tensor(before["right_by_class"]), images):
+        cause = (
+            f"The model did not learn these classes in {epochs:.3g} epochs. Give a longer --time, and check the labels."
+        )
+        cause = cause if epochs else "The model was not trained on these classes. Give it --time to learn them."
+    elif after["accuracy"] < after.get("fp32_accuracy", 0) / 2:
+        cause = f"It cannot bear {after['precision']}. Name layers with --keep-float, or take another precision."
+    else:
+        cause = (
+            f"The cut is too deep for {'this much' if epochs else 'no'} training. Give a larger budget or more --time."
+        )
+    worth = "near chance" if guesses else f"under half of the {before['accuracy']:.1%} before"
+    return f"The result scores {after['accuracy']:.1%}, which is {worth}. {cause}"
 
 
 def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: float) -> tuple[Start, Clock, int]:
@@ -76,7 +101,7 @@ def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: fl
         if not job.card.trained:
             job.warn("The model is untrained and will not be trained, so it will guess at random.")
         return Start(job.model, 0, 0), Clock(job, 0, 0, planning, export), 0
-    start = choose_start(job, whole, budget)
+    start = choose_start(job, whole, budget, planning)
     epoch, narrowed = start.epoch, count_params(start.model) / whole.params
     rounds = max(1, expected_rounds(job, budget.load(whole) * narrowed if budget.limits else None))
     rounds, cuts = (TUNED_TRIALS, PLAIN_TRIALS + TUNED_TRIALS) if recipe.prune.points else (rounds, rounds)
@@ -88,44 +113,12 @@ def _schedule(job: Job, whole: Cost, budget: Budget, export: float, planning: fl
     return start, clock, cuts
 
 
-def _sparsified(
-    job: Job, model: nn.Module, whole: Cost, budget: Budget, clock: Clock, cuts: int, exports: int
-) -> nn.Module:
-    recipe = job.recipe
-    if _too_short_to_sparsify(job, clock):
-        log.info("There is too little time for sparse training to help a trained model, so fine-tuning gets all of it.")
-        return model
-    seconds = clock.allot(recipe.time_share if recipe.finetune.epochs else 1, cuts, exports)
-    task = Task(recipe.train, "sparse training", seconds, sparsity=_share_to_cut(job, model, whole, budget))
-    job.record(stage := fit(job, model, task), "sparse")
-    return stage.model
-
-
 def _cut_and_tuned(job: Job, unpruned: nn.Module, budget: Budget, clock: Clock) -> tuple[nn.Module, str | None]:
-    tunes = clock.limit != 0 and job.recipe.finetune.epochs > 0
-    search = smallest_within if job.recipe.prune.points else run_rounds
-    outcome = search(job, unpruned, budget, clock if tunes else None)
-    if not tunes:
-        save(unpruned, unpruned_beside(job.folder.models[".safetensors"]))
+    tuning = clock if clock.limit != 0 and job.recipe.finetune.epochs > 0 else None
+    if job.recipe.prune.points:
+        outcome = smallest_within(job, job.model if job.card.trained else unpruned, unpruned, budget, tuning)
+    else:
+        outcome = run_rounds(job, unpruned, budget, tuning)
+    if not any("distilled" in stage for stage in job.stages):
+        save(unpruned, job.folder.place(unpruned_beside(job.folder.models[".safetensors"])))
     return outcome
-
-
-def _too_short_to_sparsify(job: Job, clock: Clock) -> bool:
-    """A penalty strong enough to work in a few epochs undoes more of a trained model than it prepares."""
-    recipe = job.recipe
-    optional = job.card.trained and not job.new_head and recipe.train.l1 == "auto" and recipe.prune.threshold is None
-    # Only the gamma criterion depends on it, so for the others it must fit whole.
-    needed = min(3, recipe.train.epochs) if recipe.prune.criterion == "gamma" else recipe.train.epochs
-    hurried = clock.limit is not None and clock.limit * recipe.time_share < needed * clock.epoch
-    return optional and hurried and recipe.finetune.epochs > 0
-
-
-def _share_to_cut(job: Job, model: nn.Module, whole: Cost, budget: Budget) -> float:
-    """About what share of channels will go. Costs fall roughly with the square of the width."""
-    settings = job.recipe.prune
-    if budget.limits:
-        return 1 - math.sqrt(whole.params / count_params(model) / budget.load(whole))
-    if settings.points:
-        return 0.3
-    shares = settings.round_ratios[0] if settings.rounds else settings.request().shares()
-    return shares if isinstance(shares, float) else 0.5

@@ -1,14 +1,16 @@
 """The commands that run one stage: train, prune and finetune."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from slimcut.card import card_of
+from slimcut.card import card_of, with_card
 from slimcut.deploy.files import write_atomically
+from slimcut.deploy.measure import accuracy
 from slimcut.errors import SlimcutError
+from slimcut.graph.activation import final_activation
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import copy_with
 from slimcut.progress import log
@@ -22,17 +24,22 @@ from slimcut.workflow.drop import overshoot, smallest_within
 from slimcut.workflow.fitting import finetune, fit
 from slimcut.workflow.folder import unpruned_beside
 from slimcut.workflow.inputs import load_saved
-from slimcut.workflow.job import Job, score
+from slimcut.workflow.job import Job
+from slimcut.workflow.matching import class_count
 from slimcut.workflow.opening import begin
 from slimcut.workflow.rehearsal import rehearse
+from slimcut.workflow.scoring import score
 from slimcut.workflow.store import load
+
+_SHARED = ("classes", "image_size", "mean", "std", "crop", "interpolation", "resize")  # by a teacher and its student
 
 
 def train_stage(job: Job) -> dict[str, Any]:
     clock = _begin(job, job.recipe.train)
     given = copy_with(job.model, {})
     before = score(given, job.reported, job.device)
-    stage = fit(job, job.model, Task(job.recipe.train, "sparse training", clock.allot(1, rounds=0, exports=0)))
+    seconds = clock.allot(1, rounds=0, exports=0, needed=True)
+    stage = fit(job, job.model, Task(job.recipe.train, "sparse training", seconds), clock)
     job.record(stage)
     return _conclude(job, given, before, stage.model)
 
@@ -41,7 +48,8 @@ def finetune_stage(job: Job) -> dict[str, Any]:
     teacher = _teacher(job)
     clock = _begin(job, job.recipe.finetune)
     before, start = (score(job.model, images, job.device) for images in (job.reported, job.validation))
-    stage = finetune(job, job.model, clock.allot(1, rounds=0, exports=0), "fine-tune", teacher, start)
+    seconds = clock.allot(1, rounds=0, exports=0, needed=True)
+    stage = finetune(job, clock, job.model, seconds, "fine-tune", teacher, start)
     job.record(stage)
     return _conclude(job, job.model, before, stage.model)
 
@@ -58,14 +66,15 @@ def _teacher(job: Job) -> nn.Module | None:
             return None
     teacher = load_saved(path, job.uncut)
     theirs, ours = card_of(teacher).preprocessing(), job.card.preprocessing()
-    for key in (key for key in ours if theirs[key] not in (None, ours[key])):
+    for key in (key for key in ours if key in _SHARED and theirs[key] not in (None, ours[key])):
         raise SlimcutError(
             f"The teacher {path} and the model differ in their {key}. Name another, or pass --distill 0."
         )
-    if record_eval(teacher, job.example).outputs[0].shape[1:] != (len(job.card.classes or ()),):
+    if class_count(record_eval(teacher, job.example).outputs[0].shape) != len(job.card.classes or ()):
         raise SlimcutError(f"The teacher {path} does not have one output for each class of the data.")
     log.info(f"The teacher is {path}.")
-    return teacher
+    ours["activation"] = final_activation(teacher, job.example)
+    return with_card(teacher, replace(card_of(teacher), **ours))
 
 
 def _begin(job: Job, schedule: Schedule) -> Clock:
@@ -86,20 +95,21 @@ def prune_stage(job: Job) -> dict[str, Any]:
     whole = rehearse(job, [request], exports=False).whole
     begin(job)
     if settings.points:
-        model, failure = smallest_within(job, job.model, request.budget(whole), None)
+        model, failure = smallest_within(job, job.model, job.model, request.budget(whole), None)
     else:
         stage = cut(job, pruner_for(job, job.model), request, "cut")
         record_cut(job, stage)
         model, failure = stage.model, None
-    save(job.model, unpruned_beside(job.folder.models[".safetensors"]))
-    before = score(job.model, job.reported, job.device)
-    return _conclude(job, job.model, before, model, failure or overshoot(job, before, job.stages[-1]["accuracy"]))
+    save(job.model, job.folder.place(unpruned_beside(job.folder.models[".safetensors"])))
+    rights = [job.hits(each, job.reported) for each in (job.model, model)[: 1 + bool(settings.points)]]
+    counts = [job.reported.images.labels[each].bincount(minlength=len(job.by_class())).tolist() for each in rights]
+    return _conclude(job, job.model, accuracy(rights[0]), model, failure or overshoot(job, counts[0], counts[-1]))
 
 
 def _conclude(
     job: Job, given: nn.Module, accuracy_given: float, model: nn.Module, failure: str | None = None
 ) -> dict[str, Any]:
-    path = job.folder.models[".safetensors"]
+    path = job.folder.place(job.folder.models[".safetensors"])
     write_atomically(path, job.exporter.saved(model))
     before, after = (asdict(measure(each, job.example[:1])) for each in (given, load(path, job.uncut)))
     before.update(accuracy=accuracy_given, trained=job.card.trained)
@@ -109,5 +119,5 @@ def _conclude(
         if after["onnx_latency_ms"] > limit:
             failure = f"Timed again, it takes {format_latency(after['onnx_latency_ms'])}, over {format_latency(limit)}."
     if job.exporter.target.precision == "int8":
-        log.info(f"{path} stays fp32 and trainable. `slimcut export --precision int8` writes the file that is int8.")
+        log.info("The model stays fp32 and trainable. `slimcut export --precision int8` writes the file that is int8.")
     return job.conclude(failure, before=before, after={**after, "accuracy": job.stages[-1]["accuracy"]})

@@ -20,12 +20,14 @@ from slimcut.pruning.costs import Cost, count_params
 from slimcut.pruning.prune import Pruner
 from slimcut.training.harms import scarcer
 from slimcut.units import format_count, format_duration
-from slimcut.workflow.clock import AUTO_LIMIT, epoch_seconds
+from slimcut.workflow.clock import AUTO_LIMIT, LEAST_SHARE, epoch_seconds
 from slimcut.workflow.job import Job
 
 _ENOUGH_EPOCHS = 60
 _HEADROOM = 1.5  # times the budget
 _WORTH_IT = 0.8
+_CUTS, _CUTS_SHARE = 4, 0.2  # that shrinking makes at the least, and the share of the time that they may take
+_RESERVE = 64  # bytes
 _EVEN_EPOCHS, _MOST_HASTE = 30, 4.0  # with this many epochs in reach, a channel's MACs count as much as its size
 
 
@@ -34,26 +36,37 @@ class Start:
     model: nn.Module  # the job's own, or a narrower copy
     epoch: float  # seconds
     haste: float  # how much a channel's share of the MACs counts, beside its share of the budget
+    fits: bool = False  # whether it is within the budget already
 
 
-def choose_start(job: Job, whole: Cost, budget: Budget) -> Start:
+def choose_start(job: Job, whole: Cost, budget: Budget, planning: float) -> Start:
+    """`planning` is the seconds that a cut takes."""
     recipe = job.recipe
     epoch = epoch_seconds(job, job.model, recipe.train)
-    in_time = math.inf if recipe.time == "none" else (recipe.seconds or AUTO_LIMIT) / epoch
+    limit = recipe.seconds or AUTO_LIMIT
+    left = job.journal.remember("seconds for training", lambda: max(limit - job.elapsed, LEAST_SHARE * limit))
+    in_time = math.inf if recipe.time == "none" else left / epoch
     wanted = min(_ENOUGH_EPOCHS, recipe.train.most_epochs(True) + recipe.finetune.epochs)
     fixed = job.card.trained or recipe.start_width == "full" or recipe.prune.points or not recipe.train.epochs
     if not budget.limits or in_time > _WORTH_IT * wanted:
         return Start(job.model, epoch, 0)
     haste = min(_MOST_HASTE, _EVEN_EPOCHS / (in_time * budget.load(whole)))
     share = max(in_time / wanted, _HEADROOM / budget.load(whole))
-    narrow = None if fixed or share > _WORTH_IT else _narrowed(job, whole, budget, share, haste)
+    hurried = job.journal.remember("no time to shrink", lambda: _CUTS * planning > _CUTS_SHARE * left)
+    if fits := hurried and recipe.shrinks and not fixed and 1 < budget.load(whole) < wanted / in_time:
+        # Cutting as it learns would take the time for learning, so it starts at the budget.
+        pruner = Pruner(job.model, job.example, gauge=job.exporter.gauge, steering=Steering(_before_training, haste))
+        request = recipe.prune.request(**budget.as_arguments())
+        narrow: nn.Module | None = pruner.cut(request, fold=False, reserve=_RESERVE).model
+    else:
+        narrow = None if fixed or share > _WORTH_IT else _narrowed(job, whole, budget, share, haste)
     if narrow is None:
         return Start(job.model, epoch, haste)
     log.info(
         f"An epoch at full width takes {format_duration(epoch)}, too long for this run, so training starts from "
         f"a narrower network of {format_count(count_params(narrow))} parameters."
     )
-    return Start(narrow, epoch_seconds(job, narrow, recipe.train), haste)
+    return Start(narrow, epoch_seconds(job, narrow, recipe.train), haste, fits)
 
 
 def _narrowed(job: Job, whole: Cost, budget: Budget, share: float, haste: float) -> nn.Module | None:

@@ -27,7 +27,8 @@ def train_to_budget(job: Job, start: Start, budget: Budget, clock: Clock, shrink
         settling=train.settling or _SETTLING,
     )
     request = job.recipe.prune.request(**budget.as_arguments())
-    goal = Goal(request, job.exporter.gauge, start.haste) if shrinks else None
-    stage = fit(job, start.model, Task(schedule, "slimming", clock.allot(1, rounds=0, exports=1), goal=goal))
+    goal = Goal(request, job.exporter.gauge, start.haste) if shrinks and not start.fits else None
+    seconds = clock.allot(1, rounds=0, exports=1, needed=True)
+    stage = fit(job, start.model, Task(schedule, "slimming", seconds, goal=goal), clock)
     job.record(stage, "slimmed")
     return stage.model

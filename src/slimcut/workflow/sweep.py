@@ -11,11 +11,11 @@ from slimcut.pruning.budget import Budget
 from slimcut.pruning.prune import Pruner
 from slimcut.pruning.request import Request
 from slimcut.training.loop import Task
-from slimcut.workflow.accept import accept, measure_before, with_latencies
+from slimcut.workflow.accept import accept, measure_before, warn_of_precision, with_latencies
 from slimcut.workflow.clock import Clock, epoch_seconds
 from slimcut.workflow.cutting import cut, pruner_for
 from slimcut.workflow.finishing import conclude_with_report, keep_masks
-from slimcut.workflow.fitting import finetune, fit
+from slimcut.workflow.fitting import finetune_in, fit
 from slimcut.workflow.job import Job
 from slimcut.workflow.opening import begin
 from slimcut.workflow.rehearsal import rehearse
@@ -39,8 +39,8 @@ def sweep(job: Job) -> dict[str, Any]:
     clock.ration_calibration(len(levels))
     begin(job)
     if sparse:
-        seconds = clock.allot(recipe.time_share if tunes else 1, len(levels), exports=len(levels) + 1)
-        job.record(stage := fit(job, model, Task(recipe.train, "sparse training", seconds)), "sparse")
+        seconds = clock.allot(recipe.time_share if tunes else 1, len(levels), exports=len(levels) + 1, needed=True)
+        job.record(stage := fit(job, model, Task(recipe.train, "sparse training", seconds), clock), "sparse")
         model = stage.model
     accepted = [measure_before(job, model)]
 
@@ -55,12 +55,14 @@ def sweep(job: Job) -> dict[str, Any]:
             job.warn(warning)
         if tunes:
             seconds = clock.allot(1 / (left + 1), left, exports=left + 1)
-            stage = finetune(job, stage.model, seconds, f"level {name}% fine-tune", model, stage.val_accuracy)
+            stage = finetune_in(job, clock, seconds, stage, f"level {name}% fine-tune", model) or stage
         files = [job.folder.root / "levels" / f"remove-{name}{suffix}" for suffix in (".safetensors", ".onnx")]
-        accepted.append(accept(job, stage.model, files[0], files[1], f"level {name}%", job.exporter))
+        saved, exported = map(job.folder.place, files)
+        accepted.append(accept(job, stage.model, saved, exported, f"level {name}%", job.exporter))
+        warn_of_precision(job, accepted[-1].figures)
         rows.append({"level": level, "channels_removed": notes["channels_removed"], **details, **stage.details})
         rows[-1]["val_accuracy_recovered"] = recovered
-        rows[-1] |= {"limit": _LIMITS.get(level), "files": [str(file) for file in files]}
+        rows[-1] |= {"limit": _LIMITS.get(level), "files": list(map(job.folder.as_typed, files))}
         rows[-1]["masks"] = keep_masks(job, model, stage.model)
 
     figures = with_latencies(job, accepted, Budget({}))[0]
