@@ -13,7 +13,7 @@ from slimcut.graph.layout import best_device
 from slimcut.pruning.prune import Pruner
 from slimcut.pruning.request import Request
 from slimcut.workflow.inputs import ModelOptions, example_for, open_model
-from slimcut.workflow.job import score
+from slimcut.workflow.scoring import score
 
 if __name__ == "__main__":
     name, weights, data, max_macs = sys.argv[1:]

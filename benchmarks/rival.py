@@ -19,11 +19,12 @@ from torch import nn
 from slimcut.card import card_of
 from slimcut.data.batches import Batches
 from slimcut.data.sources import open_data
-from slimcut.deploy.measure import accuracy
+from slimcut.deploy.measure import accuracy, right_answers
 from slimcut.models.cifar_resnet import CifarResNet
 from slimcut.models.heads import find_heads
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.workflow.inputs import ModelOptions, example_for, match_head, open_model, settle_preprocessing
+from slimcut.workflow.inputs import ModelOptions, example_for, open_model, settle_preprocessing
+from slimcut.workflow.matching import match_head
 
 CRITERIA = {
     "BN scale": torch_pruning.importance.BNScaleImportance,
@@ -38,7 +39,7 @@ class Contest:
         options = ModelOptions(name, pretrained=weights is None, weights=weights)
         dataset = open_data(data)
         self.model = open_model(options)
-        settle_preprocessing(self.model, options, dataset)
+        settle_preprocessing(self.model, options, dataset.typical_size())
         assert not match_head(self.model, dataset.classes), "the model has no head for these classes"
         card = card_of(self.model)
         self.example = example_for(card)[:1]
@@ -118,6 +119,8 @@ if __name__ == "__main__":
                 for scope in ("global", "layer")
             }
             best = min(cuts, key=lambda name: contest.trial_loss(cuts[name]))
-            score = accuracy(contest.recalibrated(cuts[best], CALIBRATION), contest.reported.in_order())
+            score = accuracy(
+                right_answers(contest.recalibrated(cuts[best], CALIBRATION), contest.reported.in_order(), None)
+            )
             share = contest.share(cuts[best], given.metric)
             print(f"{given.model}, {share:.1%} of {given.metric}, {best}: {score:.2%}", flush=True)

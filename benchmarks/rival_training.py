@@ -19,10 +19,10 @@ from torch import nn
 from slimcut.card import card_of
 from slimcut.data.batches import Batches
 from slimcut.data.sources import open_data
-from slimcut.deploy.measure import accuracy
 from slimcut.models.heads import find_heads
 from slimcut.pruning.costs import count_params, macs_on
 from slimcut.workflow.inputs import ModelOptions, example_for, open_model, settle_preprocessing
+from slimcut.workflow.scoring import score
 
 SPARSE_SHARE, L1, RATE, BATCH = 0.4, 1e-3, 0.05, 64
 
@@ -77,7 +77,7 @@ if __name__ == "__main__":
     torch.set_flush_denormal(True)
     options, dataset = ModelOptions(sys.argv[1]), open_data(sys.argv[2])
     model = open_model(options)
-    settle_preprocessing(model, options, dataset)
+    settle_preprocessing(model, options, dataset.typical_size())
     card = card_of(model)
     example, data = example_for(card)[:1], Batches(dataset.for_training()[0], card)
     sparsifier = pruner(model, example, 0.5)
@@ -87,4 +87,4 @@ if __name__ == "__main__":
     widths = [each.out_channels for each in model.modules() if isinstance(each, nn.Conv2d)]
     print(f"{count_params(model):,} parameters, {macs_on(model, example):,} MACs, widths {widths}", flush=True)
     print(f"fine-tuning epochs: {train_until(end, model, data):.1f}")
-    print(f"accuracy: {accuracy(model.eval(), Batches(dataset.reported[1], card).in_order()):.2%}")
+    print(f"accuracy: {score(model, Batches(dataset.reported[1], card), torch.device('cpu')):.2%}")

@@ -24,11 +24,12 @@ from slimcut.data.batches import Batches
 from slimcut.data.images import Images, decode_all
 from slimcut.data.sources import open_data
 from slimcut.pruning.costs import count_params, macs_on
+from slimcut.training.augmentation import USUAL_SHIFT
 from slimcut.training.loop import Task, train
 from slimcut.workflow.recipe import load_recipe
 
 NETWORKS = {"vgg11-slim": 4, "vgg:16,M,40,M,72,72,M,144,144,M,144,152,M": 24}  # with the steps in a turn
-TURNS, SCHEDULE = 3, replace(load_recipe(None, {}).train, epochs=1, l1=0.0)
+TURNS, SCHEDULE = 3, replace(load_recipe(None, {}).train, epochs=1, l1=0.0, flip=True, shift=USUAL_SHIFT)
 
 
 class PerImage(torch.utils.data.Dataset):
