@@ -98,6 +98,7 @@ def test_the_reported_split_guides_nothing(cli, finished, folders, tmp_path):
     result = cli(
         "run", SMALL, "--data", data, "--max-size", "30kB", *STAGED, "--out", tmp_path / "out", "--json", status=1
     ).json
+    assert result["after"]["accuracy"] < 0.5
     assert "near chance" in result["failure"]
     assert (tmp_path / "out" / "model.safetensors").read_bytes() == (finished[0] / "model.safetensors").read_bytes()
 

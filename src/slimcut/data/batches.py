@@ -45,7 +45,7 @@ class Batches:
 
     def drawn(self, count: int) -> "Batches":
         """A fixed random sample."""
-        return self.subset(torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:count])
+        return self.subset(self.images.draw(count))
 
     def with_card(self, card: Card) -> "Batches":
         """Decodes again only what the other card changes."""

@@ -49,9 +49,13 @@ class Images:
         pictures = [self.pictures[index] for index in indices.tolist()]
         return replace(self, pictures=pictures, labels=self.labels[indices], fingerprints=fingerprints, digests=digests)
 
+    def draw(self, count: int) -> torch.Tensor:
+        """The positions of a fixed random sample."""
+        return torch.randperm(len(self), generator=torch.Generator().manual_seed(0))[:count]
+
     def by_class(self, most: int | torch.Tensor) -> torch.Tensor:
         """The positions of a fixed random draw: up to `most` images of each class, or up to each one's own number."""
-        order = torch.randperm(len(self), generator=torch.Generator().manual_seed(0))
+        order = self.draw(len(self))
         labels, places = self.labels[order].sort(stable=True)
         ranks = torch.arange(len(self)) - torch.searchsorted(labels, labels)
         return order[places[ranks < (most if isinstance(most, int) else most[labels])].sort().values]
