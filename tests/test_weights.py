@@ -152,6 +152,7 @@ def test_with_data_the_more_accurate_of_plain_and_averaged_weights_is_used(
     output = cli(*arguments)
     assert output.json["accuracy"] > 0.8
     assert f"Using {better!r}" in output.stderr
+    assert "Using 'ema'" in cli(*arguments, "--data", folders / "test").stderr  # the reported images choose nothing
     assert cli(*arguments, "--weights-key", "ema" if better == "model" else "model").json["accuracy"] < 0.4
 
 

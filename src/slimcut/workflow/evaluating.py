@@ -56,8 +56,7 @@ def _read(dataset: Dataset, card: Card) -> tuple[Images, Batches]:
     if note:
         log.warning(note)
     pool = train or reported.images
-    drawn = torch.randperm(len(pool), generator=torch.Generator().manual_seed(0))[:_SAMPLE]
-    return pool.subset(drawn), reported
+    return pool.subset(pool.draw(_SAMPLE)), reported
 
 
 def vetted(matched: Matched, options: ModelOptions, data: str, strict: bool) -> tuple[Images, Batches]:
@@ -67,7 +66,7 @@ def vetted(matched: Matched, options: ModelOptions, data: str, strict: bool) -> 
     untouched = matched.stated.classes and matched.stated.preprocessing() == reported.card.preprocessing()
     if card_of(matched.model).trained and not untouched:
         tried = Batches(sample, reported.card)
-        choose_weights(matched, options, data, tried, best_device())
+        choose_weights(matched, options, data, tried if matched.dataset.train else None, best_device())
         found = find_misfeeding(matched, options, tried, reported, best_device())
         if found and (strict or not found.typed):
             raise SlimcutError(found.message)

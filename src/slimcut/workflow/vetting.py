@@ -21,12 +21,14 @@ _GLANCE, _SAMPLE = 64, 1024  # images
 _CLEAR_LEAD = 0.3  # over chance, which a glance does not give by luck
 
 
-def choose_weights(matched: Matched, options: ModelOptions, data: str, images: Batches, device: torch.device) -> None:
-    """In place. Of averaged and plain weights in one file, the average is used unless it is less accurate."""
+def choose_weights(
+    matched: Matched, options: ModelOptions, data: str, images: Batches | None, device: torch.device
+) -> None:
+    """In place. Of averaged and plain weights in one file, the average is used unless `images` show it worse."""
     if len(keys := matched.weight_keys) < 2:
         return
     why = ""
-    if not matched.new_head:
+    if images and not matched.new_head:
         other, sample = open_with_data(replace(options, weights_key=keys[1]), data).model, images.drawn(_SAMPLE)
         averaged, plain = (score(each, sample, device) for each in (matched.model, other))
         why = f" On {len(sample):,} images, the averaged ones score {averaged:.1%} and the plain ones {plain:.1%}."
