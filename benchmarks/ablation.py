@@ -10,9 +10,9 @@ from slimcut.card import card_of
 from slimcut.data.batches import Batches, Mixed
 from slimcut.data.sources import open_data
 from slimcut.graph.layout import best_device
-from slimcut.pruning.prune import Pruner
+from slimcut.loading import ModelOptions, example_for, open_model
+from slimcut.pruning.pruner import Pruner
 from slimcut.pruning.request import Request
-from slimcut.workflow.inputs import ModelOptions, example_for, open_model
 from slimcut.workflow.scoring import score
 
 if __name__ == "__main__":

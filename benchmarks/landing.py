@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from slimcut.loading import ModelOptions
 from slimcut.workflow.commands import carry_out
-from slimcut.workflow.inputs import ModelOptions
 from slimcut.workflow.job import Order
 
 BUDGETS = {

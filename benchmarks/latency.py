@@ -11,12 +11,12 @@ from functools import partial
 import torch
 
 from benchmarks.rival import Contest
+from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.measure import timings
-from slimcut.deploy.runtime import OnnxModel
+from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.target import Target
-from slimcut.pruning.prune import Pruner
+from slimcut.pruning.pruner import Pruner
 from slimcut.pruning.request import Request
-from slimcut.workflow.exporting import Exporter
 
 SHARES = (0.95, 0.75, 0.5)
 CALIBRATION, ROUNDS = 256, 30

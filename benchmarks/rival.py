@@ -20,10 +20,10 @@ from slimcut.card import card_of
 from slimcut.data.batches import Batches
 from slimcut.data.sources import open_data
 from slimcut.deploy.measure import accuracy, right_answers
+from slimcut.loading import ModelOptions, example_for, open_model, settle_preprocessing
 from slimcut.models.cifar_resnet import CifarResNet
 from slimcut.models.heads import find_heads
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.workflow.inputs import ModelOptions, example_for, open_model, settle_preprocessing
 from slimcut.workflow.matching import match_head
 
 CRITERIA = {

@@ -19,9 +19,9 @@ from torch import nn
 from slimcut.card import card_of
 from slimcut.data.batches import Batches
 from slimcut.data.sources import open_data
+from slimcut.loading import ModelOptions, example_for, open_model, settle_preprocessing
 from slimcut.models.heads import find_heads
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.workflow.inputs import ModelOptions, example_for, open_model, settle_preprocessing
 from slimcut.workflow.scoring import score
 
 SPARSE_SHARE, L1, RATE, BATCH = 0.4, 1e-3, 0.05, 64

@@ -4,6 +4,7 @@ import math
 import os
 from functools import cache
 from itertools import count
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +17,8 @@ from slimcut.cli.app import app
 from slimcut.data.sources import DEMO_DATA, open_data
 from slimcut.training import loop
 
+ROOT = Path(__file__).parent.parent
+FIXTURES = ROOT / "tests" / "fixtures"
 SMALL = "vgg:16,M,32,32"
 QUICK = ("--epochs", 4, "--finetune-epochs", 3, "--batch-size", 16)
 STAGED = (*QUICK, "--no-shrink")

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from slimcut.errors import ExportError, NothingCutError, SlimcutError, UnreachableBudgetError
 
 if TYPE_CHECKING:
+    from slimcut.api import create_model, export_onnx, measure, prune, save
+    from slimcut.deploy.store import load
     from slimcut.graph.rules import register_rule
-    from slimcut.pruning.analysis import analyze
-    from slimcut.workflow.api import create_model, export_onnx, measure, prune, save
-    from slimcut.workflow.slimmer import Slimmer
-    from slimcut.workflow.store import load
+    from slimcut.pruning.verify.analysis import analyze
+    from slimcut.slimmer import Slimmer
 
 __all__ = [
     "ExportError",
@@ -30,11 +30,11 @@ __all__ = [
 
 # Imported on first use, so that `slimcut --help` does not wait for torch.
 _HOMES = {
-    "Slimmer": "workflow.slimmer",
+    "Slimmer": "slimmer",
     "register_rule": "graph.rules",
-    "analyze": "pruning.analysis",
-    **dict.fromkeys(("create_model", "export_onnx", "measure", "prune", "save"), "workflow.api"),
-    "load": "workflow.store",
+    "analyze": "pruning.verify.analysis",
+    **dict.fromkeys(("create_model", "export_onnx", "measure", "prune", "save"), "api"),
+    "load": "deploy.store",
 }
 
 

@@ -20,7 +20,7 @@ from slimcut.progress import console, log, progress_bar, say
 
 if TYPE_CHECKING:
     from slimcut.deploy.target import Target
-    from slimcut.workflow.inputs import ModelOptions
+    from slimcut.loading import ModelOptions
 
 NOT_MET, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _DEMO_MODEL = "vgg:16,M,32,M,64,64,M,128"
@@ -84,7 +84,7 @@ def _execute(
 
 
 def _model_options(given: dict[str, Any]) -> "ModelOptions":
-    from slimcut.workflow.inputs import ModelOptions
+    from slimcut.loading import ModelOptions
 
     keys = ("pretrained", "weights", "weights_key", "factory", "image_size", "resize", "crop")
     plain = {key: given[key] for key in keys if key in given}

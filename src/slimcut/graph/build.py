@@ -7,7 +7,7 @@ from torch import nn
 
 from slimcut.graph._dispatch import BatchNorm
 from slimcut.graph.channels import ChannelGraph
-from slimcut.graph.doubts import Doubt, reach
+from slimcut.graph.fallbacks import Fallback, reach
 from slimcut.graph.flow import PIN_INPUTS, Flow, Ids, Layout, Pin, StoredAxis, components
 from slimcut.graph.layers import BATCH_NORMS, layer_call
 from slimcut.graph.rules import apply_rule
@@ -17,11 +17,11 @@ from slimcut.graph.trace import Site, Trace, owner, within
 
 
 def build_graph(
-    model: nn.Module, traces: tuple[Trace, ...], doubts: Mapping[Site, Doubt], unused: Collection[str] = ()
+    model: nn.Module, traces: tuple[Trace, ...], fallbacks: Mapping[Site, Fallback], unused: Collection[str] = ()
 ) -> ChannelGraph:
     flow = Flow(
         {name: tuple(tensor.shape) for name, tensor in stored_tensors(model).items()},
-        {site: doubt.level for site, doubt in doubts.items()},
+        {site: fallback.level for site, fallback in fallbacks.items()},
     )
     # No data will pass through a layer that runs only at another shape, so it could not be refitted.
     idle = _idle_layers(model, tuple(trace for trace in traces if trace.shapes is None), unused)
@@ -40,7 +40,7 @@ def build_graph(
         for value in trace.outputs:
             flow.pins.append((flow.identities(value), Pin("they are an output of the model")))
         _pin_hidden_aliases(flow, trace)
-        _pin_doubts(flow, trace, doubts)
+        _pin_fallbacks(flow, trace, fallbacks)
         for call in trace.calls:
             if call.name in idle:
                 flow.pins += [(flow.identities(value), idle[call.name]) for value in trace.values_in(call)]
@@ -80,12 +80,12 @@ def _pin_hidden_aliases(flow: Flow, trace: Trace) -> None:
                 flow.pin(strangers[value.storage], flow.identities(value), "reads them through an untraced alias")
 
 
-def _pin_doubts(flow: Flow, trace: Trace, doubts: Mapping[Site, Doubt]) -> None:
+def _pin_fallbacks(flow: Flow, trace: Trace, fallbacks: Mapping[Site, Fallback]) -> None:
     for index, op in enumerate(trace.ops):
-        doubt = doubts.get(op.site)
-        if doubt and doubt.level >= PIN_INPUTS:
-            for value in reach(trace, index, doubt.level):
-                flow.pin(op, flow.identities(value), doubt.why)
+        fallback = fallbacks.get(op.site)
+        if fallback and fallback.level >= PIN_INPUTS:
+            for value in reach(trace, index, fallback.level):
+                flow.pin(op, flow.identities(value), fallback.why)
 
 
 def _assemble(flow: Flow, traces: tuple[Trace, ...], layouts: list[dict[int, Layout]]) -> ChannelGraph:

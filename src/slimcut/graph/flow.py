@@ -54,7 +54,7 @@ class Pin:
 class Flow:
     """Follows channels through traces. Identities that are tied are cut or kept together."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], doubts: Mapping[Site, int]) -> None:
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], fallbacks: Mapping[Site, int]) -> None:
         self.count = 0
         self.layouts: dict[int, Layout] = {}  # by Value.id, for the trace being followed
         self.stored: dict[tuple[str, int], StoredAxis] = {}
@@ -65,7 +65,7 @@ class Flow:
         self.resizable: set[Site] = set()
         self.sizes: dict[str, list[Ids]] = {}
         self._shapes = shapes
-        self._doubts = doubts
+        self._fallbacks = fallbacks
 
     def fresh(self, size: int) -> Ids:
         self.count += size
@@ -150,11 +150,11 @@ class Flow:
     def doubted(self, op: Op) -> bool:
         """For a rule that can read an operation's sizes two ways: has a replay refuted the first reading?"""
         self.ambiguous.add(op.site)
-        return self._doubts.get(op.site, -1) >= SECOND_READING
+        return self._fallbacks.get(op.site, -1) >= SECOND_READING
 
     def resized(self, op: Op) -> bool:
         """Whether the attributes that hold this operation's sizes will be updated with the cut."""
-        return self._doubts.get(op.site) == RESIZE
+        return self._fallbacks.get(op.site) == RESIZE
 
 
 def components(size: int, ties: list[tuple[Ids, Ids]]) -> Ids:

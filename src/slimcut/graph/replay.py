@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from slimcut.graph.channels import ChannelGraph
-from slimcut.graph.doubts import Fault, loses_channels
+from slimcut.graph.fallbacks import Fault, loses_channels
 from slimcut.graph.flow import Layout, Mask
 from slimcut.graph.layers import BATCH_NORMS
 from slimcut.graph.rules import FACTORIES, SPLITS, VIEWS

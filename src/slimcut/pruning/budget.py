@@ -8,7 +8,7 @@ from typing import Any
 
 from slimcut.graph.flow import Mask
 from slimcut.pruning.costs import Cost
-from slimcut.pruning.steps import Steps
+from slimcut.pruning.select.steps import Steps
 from slimcut.units import format_count, format_latency, format_size, parse_count, parse_latency, parse_size
 
 TOLERANCE = 0.03  # a cut may land this far under its budget

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from slimcut.errors import SlimcutError
 from slimcut.pruning.budget import ARGUMENTS, Amount, Budget
 from slimcut.pruning.costs import Cost
-from slimcut.pruning.criteria import FROM_DATA, FROM_WEIGHTS
+from slimcut.pruning.score.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.units import parse_share
 
 RECOVERIES = ("refit", "bn", "none")

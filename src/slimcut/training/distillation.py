@@ -12,7 +12,7 @@ from torch import nn
 from slimcut.graph.activation import class_logits, final_activation
 from slimcut.graph.layout import fast_copy
 from slimcut.graph.state import modes
-from slimcut.pruning.moments import Moments
+from slimcut.pruning.linear.moments import Moments
 
 _TEMPERATURE = 4
 _MAPS = 2  # the last map of each of the last resolutions

@@ -19,14 +19,14 @@ from torch.optim import Optimizer
 from slimcut.errors import NothingCutError, SlimcutError, UnreachableBudgetError
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.state import batch_norms, copy_with, stored_tensors
-from slimcut.pruning.analysis import analyze
-from slimcut.pruning.choose import Steering
 from slimcut.pruning.costs import Cost, Gauge, count_params, macs_on, tensor_bytes
 from slimcut.pruning.plan import AxisCut, Plan
-from slimcut.pruning.prune import Pruner, PruneResult, plain_modes
+from slimcut.pruning.pruner import Pruner, PruneResult, plain_modes
 from slimcut.pruning.request import Request
+from slimcut.pruning.select.choose import Steering
+from slimcut.pruning.verify.analysis import analyze
 from slimcut.training.carrying import cut_in_place, layers_of
-from slimcut.training.harms import Harms, readers, trained_by
+from slimcut.training.importance import Importance, readers, trained_by
 from slimcut.training.team import ALONE, Team
 
 _FIRST, _LAST = 0.1, 0.55  # the shares of training at which the first phase starts and the last one ends
@@ -38,7 +38,7 @@ _RESERVE = 16  # bytes, for a header that says the model is trained
 class Goal:
     request: Request  # with a budget
     gauge: Gauge = field(default_factory=Gauge)
-    haste: float = 0  # how much a channel's share of the MACs counts, beside its share of the budget
+    macs_weight: float = 0  # how much a channel's share of the MACs counts, beside its share of the budget
     unused: Collection[str] = ()
 
 
@@ -57,7 +57,7 @@ class Shrinker:
         self._example, self._optimisers, self._goal, self._twins, self._team = example, optimisers, goal, twins, team
         with plain_modes():
             graph = analyze(self._model, example, unused=goal.unused)
-        self._readers, self._harms = readers(graph), Harms(self._model, graph, optimisers)
+        self._readers, self._importance = readers(graph), Importance(self._model, graph, optimisers)
         self._load, problem = 1.0, None
         try:
             if team.leads:
@@ -66,7 +66,7 @@ class Shrinker:
             problem = error
         self._load, message = team.share([self._load, problem and str(problem)])
         if message:
-            self._harms.stop()
+            self._importance.stop()
             raise problem or SlimcutError(message)
         self._phases = min(_MOST_PHASES, max(1, math.ceil(math.log(self._load, _STEP))))
         self._phase, self._done = 0, 0.0  # phases that have begun
@@ -88,7 +88,7 @@ class Shrinker:
         try:
             self._choose(1, exact=False)
         except UnreachableBudgetError as error:
-            if np.isinf(self._harms.of_channels(graph)).any():
+            if np.isinf(self._importance.of_channels(graph)).any():
                 raise UnreachableBudgetError(f"{error} Channels that a frozen layer reads are kept too.") from None
             raise
 
@@ -104,7 +104,7 @@ class Shrinker:
         if self.finished:
             return False
         before, self._done = self._done, done
-        self._harms.settle()
+        self._importance.settle()
         removed = self._removed
         if self._fading is not None:
             self._pull(before, done)
@@ -121,7 +121,7 @@ class Shrinker:
         goal = self._goal
         request = replace(goal.request, **self._budget.scaled(slack).as_arguments())
         gauge = goal.gauge if exact else self._rough
-        steering = Steering(self._harms.of_channels, goal.haste, rough=not exact)
+        steering = Steering(self._importance.of_channels, goal.macs_weight, rough=not exact)
         pruner = Pruner(self._model, self._example, unused=goal.unused, gauge=gauge, steering=steering)
         return pruner.cut(request, fold=False, reserve=_RESERVE)
 
@@ -151,7 +151,7 @@ class Shrinker:
             if columns and tensor in trained and (call or tensor in in_norms):
                 self._marks.append((tensor, _going(tensor, columns)))
         if self._phase == self._phases:
-            self._harms.stop()
+            self._importance.stop()
 
     @torch.no_grad()
     def _pull(self, before: float, done: float) -> None:
@@ -167,19 +167,19 @@ class Shrinker:
     def _cut(self, plan: Plan) -> None:
         with plain_modes():
             cut_in_place(self._wrapped, plan, self._optimisers, self._twins)
-        self._harms.follow(plan)
+        self._importance.follow(plan)
         self._removed = self._removed.then(plan)
 
     def state_dict(self) -> dict[str, Any]:
         plans = {"removed": self._removed.to_json(), "fading": self._fading and self._fading.to_json()}
         counts = {"phase": self._phase, "phases": self._phases, "load": self._load, "done": self._done}
-        return {**plans, **counts, "harms": dict(self._harms.means), "warnings": self.warnings}
+        return {**plans, **counts, "harms": dict(self._importance.means), "warnings": self.warnings}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Cuts the model, which must be as wide as at the start, so that its saved weights fit."""
         self._cut(Plan.from_json(state["removed"]))
         self._phase, self._phases, self._load, self._done = (state[key] for key in ("phase", "phases", "load", "done"))
-        self._harms.means = dict(state["harms"])
+        self._importance.means = dict(state["harms"])
         self.warnings = list(state["warnings"])
         self._fade(state["fading"] and Plan.from_json(state["fading"]))
 

@@ -11,19 +11,19 @@ from torch import nn
 
 from slimcut.card import card_of
 from slimcut.data.batches import Mixed
+from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import accuracy, right_answers, torch_timings
-from slimcut.deploy.onnx_file import outputs_of, require_same_outputs
-from slimcut.deploy.runtime import OnnxModel
+from slimcut.deploy.onnx.file import outputs_of, require_same_outputs
+from slimcut.deploy.onnx.runtime import OnnxModel
+from slimcut.deploy.store import load
 from slimcut.deploy.target import Target
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.costs import count_params, macs_on
 from slimcut.training.sparsity import gamma_histogram
 from slimcut.units import is_relative
-from slimcut.workflow.exporting import Exporter
 from slimcut.workflow.job import Job
 from slimcut.workflow.scoring import score
-from slimcut.workflow.store import load
 
 _MOST_LOST = {"fp16": 0.2, "int8": 0.5}  # accuracy points
 _HURRIED = 0.5  # strictness

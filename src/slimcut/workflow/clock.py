@@ -9,7 +9,7 @@ from slimcut.deploy.measure import torch_timings
 from slimcut.graph.layout import fast_copy
 from slimcut.progress import log
 from slimcut.pruning.costs import count_params
-from slimcut.pruning.criteria import FROM_DATA
+from slimcut.pruning.score.criteria import FROM_DATA
 from slimcut.training.loop import seconds_per_epoch
 from slimcut.training.schedule import Schedule
 from slimcut.units import format_duration

@@ -7,7 +7,7 @@ from torch import nn
 
 from slimcut.data.batches import Mixed
 from slimcut.progress import log, progress_bar
-from slimcut.pruning.prune import Pruner
+from slimcut.pruning.pruner import Pruner
 from slimcut.pruning.request import Request
 from slimcut.units import format_count, format_duration
 from slimcut.workflow.job import Job, Stage

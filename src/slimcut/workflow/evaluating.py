@@ -14,13 +14,14 @@ from slimcut.data.dataset import Dataset
 from slimcut.data.images import Images
 from slimcut.data.sources import open_data
 from slimcut.deploy.measure import accuracy, right_answers, timings, torch_timings
-from slimcut.deploy.runtime import OnnxModel
+from slimcut.deploy.onnx.runtime import OnnxModel
+from slimcut.deploy.store import to_bytes
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.graph.layout import best_device
+from slimcut.loading import ModelOptions, example_for
 from slimcut.progress import log
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.workflow.inputs import ModelOptions, example_for
 from slimcut.workflow.matching import (
     Matched,
     class_count,
@@ -29,7 +30,6 @@ from slimcut.workflow.matching import (
     wrong_outputs,
 )
 from slimcut.workflow.scoring import score
-from slimcut.workflow.store import to_bytes
 from slimcut.workflow.vetting import choose_weights, find_misfeeding
 
 _SAMPLE = 1152  # images

@@ -14,9 +14,9 @@ from slimcut.data.batches import Batches
 from slimcut.data.colours import with_colours_of
 from slimcut.data.pixels import sides
 from slimcut.errors import SlimcutError, raise_if_out_of_memory
+from slimcut.loading import USUAL_SIZE, ModelOptions
 from slimcut.progress import tracked
 from slimcut.workflow.class_order import wrong_order
-from slimcut.workflow.inputs import USUAL_SIZE, ModelOptions
 from slimcut.workflow.noise import clearly_better
 
 _SAMPLE, _LARGER_SAMPLE, _MISSES = 128, 512, 24  # images

@@ -12,12 +12,15 @@ from torch import nn
 from slimcut.card import card_of, with_card
 from slimcut.data.batches import Batches, read_splits
 from slimcut.data.copies import reportable, without_copies
+from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.files import write_atomically
+from slimcut.deploy.store import load, to_bytes
 from slimcut.errors import SlimcutError
 from slimcut.graph.layers import layer_call
 from slimcut.graph.layout import best_device
 from slimcut.graph.record import record_eval
 from slimcut.graph.trace import owner
+from slimcut.loading import ModelOptions, example_for
 from slimcut.models.factory import from_factory
 from slimcut.progress import log
 from slimcut.pruning.calibration import default_samples
@@ -25,15 +28,12 @@ from slimcut.pruning.costs import count_params
 from slimcut.report.verdict import verdict
 from slimcut.training.team import Team
 from slimcut.units import format_count
-from slimcut.workflow.exporting import Exporter
 from slimcut.workflow.folder import RunFolder
-from slimcut.workflow.inputs import ModelOptions, example_for
 from slimcut.workflow.journal import Journal
 from slimcut.workflow.matching import open_with_data
 from slimcut.workflow.noise import fewest_images
 from slimcut.workflow.recipe import Settings, load_recipe
 from slimcut.workflow.scoring import hits, score
-from slimcut.workflow.store import load, to_bytes
 
 _MODEL_FILES = {"run": (".safetensors", ".onnx"), "demo": (".safetensors", ".onnx"), "sweep": ()}
 

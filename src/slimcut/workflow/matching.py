@@ -10,14 +10,11 @@ from torch import nn
 from slimcut.card import Card, card_of, with_card
 from slimcut.data.dataset import Dataset, composed
 from slimcut.data.sources import open_data
-from slimcut.deploy.runtime import OnnxModel
+from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.errors import SlimcutError
 from slimcut.graph.activation import are_probabilities
 from slimcut.graph.record import record_eval
-from slimcut.models.heads import add_head, find_heads, is_headless, keep_rows, resize_heads
-from slimcut.models.imagenet import imagenet_rows
-from slimcut.progress import log
-from slimcut.workflow.inputs import (
+from slimcut.loading import (
     ModelOptions,
     complete,
     example_for,
@@ -25,6 +22,9 @@ from slimcut.workflow.inputs import (
     open_model,
     settle_preprocessing,
 )
+from slimcut.models.heads import add_head, find_heads, is_headless, keep_rows, resize_heads
+from slimcut.models.imagenet import imagenet_rows
+from slimcut.progress import log
 
 
 @dataclass(frozen=True)

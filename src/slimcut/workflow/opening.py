@@ -78,9 +78,9 @@ def prepare(job: Job) -> None:
     choose_weights(job.matched, job.order.model, job.order.data, job.validation, job.device)
     cuts = job.order.command not in ("train", "finetune")  # those two are how a model learns other images
     if cuts and not job.journal.resumed:
-        doubt = require_skill(job.matched, job.order.model, job.training, job.reported, job.device)
-        if doubt:
-            job.warn(doubt)
+        fallback = require_skill(job.matched, job.order.model, job.training, job.reported, job.device)
+        if fallback:
+            job.warn(fallback)
     if job.new_head:
         fit_head(job.model, find_heads(job.model, job.example)[0], job.example, _head_images(job), job.device)
 

@@ -12,7 +12,7 @@ from slimcut.data.images import Images
 from slimcut.errors import SlimcutError
 from slimcut.graph.activation import class_logits
 from slimcut.graph.example import tensors_in
-from slimcut.workflow.inputs import ModelOptions, example_for
+from slimcut.loading import ModelOptions, example_for
 from slimcut.workflow.matching import class_count, open_runnable
 
 

@@ -6,7 +6,7 @@ from torch import nn
 
 from slimcut.errors import NothingCutError, NotMetError
 from slimcut.pruning.budget import Budget
-from slimcut.pruning.prune import Pruner
+from slimcut.pruning.pruner import Pruner
 from slimcut.pruning.request import Request
 from slimcut.workflow.clock import Clock
 from slimcut.workflow.cutting import cut, pruner_for, record_cut

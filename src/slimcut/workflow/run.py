@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from slimcut.api import save
 from slimcut.errors import SlimcutError
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.costs import Cost, count_params
 from slimcut.units import format_duration
 from slimcut.workflow.accept import measure_before
-from slimcut.workflow.api import save
 from slimcut.workflow.clock import Clock, time_limit
 from slimcut.workflow.drop import PLAIN_TRIALS, TUNED_TRIALS, overshoot, smallest_within
 from slimcut.workflow.finishing import conclude_with_report, deliver

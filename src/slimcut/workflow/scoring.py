@@ -10,8 +10,8 @@ from slimcut.card import card_of
 from slimcut.data.batches import Batch, Batches
 from slimcut.deploy.measure import accuracy, predictions, right_answers
 from slimcut.graph.layout import fast_copy
+from slimcut.loading import example_for
 from slimcut.workflow.feeding import Guess
-from slimcut.workflow.inputs import example_for
 
 _MARGIN, _WIDEST_MARGIN = 0.05, 0.15  # of the way from guessing to knowing
 

@@ -9,20 +9,20 @@ import torch
 from slimcut.card import card_of
 from slimcut.data.batches import Batches, Mixed
 from slimcut.data.sources import DEMO_DATA, open_data
+from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.files import write_atomically
-from slimcut.deploy.runtime import OnnxModel
+from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.graph.layout import best_device
 from slimcut.graph.state import stored_tensors
-from slimcut.pruning.analysis import analyze
+from slimcut.loading import USUAL_SIZE, ModelOptions, example_for, open_model, settle_preprocessing
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.pruning.scores import gamma_channels
+from slimcut.pruning.score.gamma import gamma_channels
+from slimcut.pruning.verify.analysis import analyze
 from slimcut.training.sparsity import TOO_STRONG, TOO_WEAK, share_near_zero
 from slimcut.workflow.evaluating import in_runtime, open_trained, threads_for, vetted
-from slimcut.workflow.exporting import Exporter
 from slimcut.workflow.folder import RunFolder, require_replaceable
-from slimcut.workflow.inputs import USUAL_SIZE, ModelOptions, example_for, open_model, settle_preprocessing
 from slimcut.workflow.journal import Journal
 from slimcut.workflow.matching import (
     open_classifier,

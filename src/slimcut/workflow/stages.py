@@ -6,30 +6,30 @@ from typing import Any
 
 from torch import nn
 
+from slimcut.api import measure, save
 from slimcut.card import card_of, with_card
 from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import accuracy
+from slimcut.deploy.store import load
 from slimcut.errors import SlimcutError
 from slimcut.graph.activation import final_activation
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import copy_with
+from slimcut.loading import load_saved
 from slimcut.progress import log
 from slimcut.training.loop import Task
 from slimcut.training.schedule import Schedule
 from slimcut.units import format_latency, parse_latency
-from slimcut.workflow.api import measure, save
 from slimcut.workflow.clock import Clock, epoch_seconds, time_limit
 from slimcut.workflow.cutting import cut, pruner_for, record_cut
 from slimcut.workflow.drop import overshoot, smallest_within
 from slimcut.workflow.fitting import finetune, fit
 from slimcut.workflow.folder import unpruned_beside
-from slimcut.workflow.inputs import load_saved
 from slimcut.workflow.job import Job
 from slimcut.workflow.matching import class_count
 from slimcut.workflow.opening import begin
 from slimcut.workflow.rehearsal import rehearse
 from slimcut.workflow.scoring import score
-from slimcut.workflow.store import load
 
 _SHARED = ("classes", "image_size", "mean", "std", "crop", "interpolation", "resize")  # by a teacher and its student
 

@@ -15,10 +15,10 @@ from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.gates import Scores
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
-from slimcut.pruning.choose import Steering
 from slimcut.pruning.costs import Cost, count_params
-from slimcut.pruning.prune import Pruner
-from slimcut.training.harms import scarcer
+from slimcut.pruning.pruner import Pruner
+from slimcut.pruning.select.choose import Steering
+from slimcut.training.importance import scarcer
 from slimcut.units import format_count, format_duration
 from slimcut.workflow.clock import AUTO_LIMIT, LEAST_SHARE, epoch_seconds
 from slimcut.workflow.job import Job
@@ -28,14 +28,14 @@ _HEADROOM = 1.5  # times the budget
 _WORTH_IT = 0.8
 _CUTS, _CUTS_SHARE = 4, 0.2  # that shrinking makes at the least, and the share of the time that they may take
 _RESERVE = 64  # bytes
-_EVEN_EPOCHS, _MOST_HASTE = 30, 4.0  # with this many epochs in reach, a channel's MACs count as much as its size
+_EVEN_EPOCHS, _MOST_MACS_WEIGHT = 30, 4.0  # with this many epochs in reach, a channel's MACs count as much as its size
 
 
 @dataclass(frozen=True)
 class Start:
     model: nn.Module  # the job's own, or a narrower copy
     epoch: float  # seconds
-    haste: float  # how much a channel's share of the MACs counts, beside its share of the budget
+    macs_weight: float  # how much a channel's share of the MACs counts, beside its share of the budget
     fits: bool = False  # whether it is within the budget already
 
 
@@ -50,30 +50,32 @@ def choose_start(job: Job, whole: Cost, budget: Budget, planning: float) -> Star
     fixed = job.card.trained or recipe.start_width == "full" or recipe.prune.points or not recipe.train.epochs
     if not budget.limits or in_time > _WORTH_IT * wanted:
         return Start(job.model, epoch, 0)
-    haste = min(_MOST_HASTE, _EVEN_EPOCHS / (in_time * budget.load(whole)))
+    macs_weight = min(_MOST_MACS_WEIGHT, _EVEN_EPOCHS / (in_time * budget.load(whole)))
     share = max(in_time / wanted, _HEADROOM / budget.load(whole))
     hurried = job.journal.remember("no time to shrink", lambda: _CUTS * planning > _CUTS_SHARE * left)
     if fits := hurried and recipe.shrinks and not fixed and 1 < budget.load(whole) < wanted / in_time:
         # Cutting as it learns would take the time for learning, so it starts at the budget.
-        pruner = Pruner(job.model, job.example, gauge=job.exporter.gauge, steering=Steering(_before_training, haste))
+        pruner = Pruner(
+            job.model, job.example, gauge=job.exporter.gauge, steering=Steering(_before_training, macs_weight)
+        )
         request = recipe.prune.request(**budget.as_arguments())
         narrow: nn.Module | None = pruner.cut(request, fold=False, reserve=_RESERVE).model
     else:
-        narrow = None if fixed or share > _WORTH_IT else _narrowed(job, whole, budget, share, haste)
+        narrow = None if fixed or share > _WORTH_IT else _narrowed(job, whole, budget, share, macs_weight)
     if narrow is None:
-        return Start(job.model, epoch, haste)
+        return Start(job.model, epoch, macs_weight)
     log.info(
         f"An epoch at full width takes {format_duration(epoch)}, too long for this run, so training starts from "
         f"a narrower network of {format_count(count_params(narrow))} parameters."
     )
-    return Start(narrow, epoch_seconds(job, narrow, recipe.train), haste, fits)
+    return Start(narrow, epoch_seconds(job, narrow, recipe.train), macs_weight, fits)
 
 
-def _narrowed(job: Job, whole: Cost, budget: Budget, share: float, haste: float) -> nn.Module | None:
+def _narrowed(job: Job, whole: Cost, budget: Budget, share: float, macs_weight: float) -> nn.Module | None:
     limit = "max_macs" if budget.limits.keys() <= {"macs", "latency_ms"} else "max_params"
     request = job.recipe.prune.request(**{limit: f"{share:.4%}"}, criterion=None, recovery=None)
     try:
-        steering = Steering(_before_training, haste)
+        steering = Steering(_before_training, macs_weight)
         narrow = Pruner(job.model, job.example, gauge=job.exporter.gauge, steering=steering).cut(request, fold=False)
     except NothingCutError:
         return None
@@ -83,7 +85,7 @@ def _narrowed(job: Job, whole: Cost, budget: Budget, share: float, haste: float)
 
 def _before_training(graph: ChannelGraph) -> Scores:
     """With nothing learnt yet, halving any layer is taken to hurt alike. So costly layers end up narrow."""
-    harms = np.zeros(len(graph.pin_of))
+    scores = np.zeros(len(graph.pin_of))
     for ids in graph.producers.values():
-        harms[ids] += 1 / len(ids)
-    return scarcer(graph, harms)
+        scores[ids] += 1 / len(ids)
+    return scarcer(graph, scores)

@@ -27,7 +27,7 @@ def train_to_budget(job: Job, start: Start, budget: Budget, clock: Clock, shrink
         settling=train.settling or _SETTLING,
     )
     request = job.recipe.prune.request(**budget.as_arguments())
-    goal = Goal(request, job.exporter.gauge, start.haste) if shrinks and not start.fits else None
+    goal = Goal(request, job.exporter.gauge, start.macs_weight) if shrinks and not start.fits else None
     seconds = clock.allot(1, rounds=0, exports=1, needed=True)
     stage = fit(job, start.model, Task(schedule, "slimming", seconds, goal=goal), clock)
     job.record(stage, "slimmed")

@@ -8,7 +8,7 @@ from typing import Any
 from slimcut.errors import SlimcutError
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
-from slimcut.pruning.prune import Pruner
+from slimcut.pruning.pruner import Pruner
 from slimcut.pruning.request import Request
 from slimcut.training.loop import Task
 from slimcut.workflow.accept import accept, measure_before, warn_of_precision, with_latencies

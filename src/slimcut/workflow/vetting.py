@@ -9,11 +9,11 @@ from torch import nn
 from slimcut.data.batches import Batches
 from slimcut.deploy.measure import accuracy
 from slimcut.errors import SlimcutError
+from slimcut.loading import ModelOptions, example_for, has_statistics
 from slimcut.models.heads import find_heads
 from slimcut.progress import log
 from slimcut.training.head import head_inputs, held_out_guesses
 from slimcut.workflow.feeding import Misfeeding, misfeeding
-from slimcut.workflow.inputs import ModelOptions, example_for, has_statistics
 from slimcut.workflow.matching import Matched, open_with_data
 from slimcut.workflow.scoring import are_near_chance, guesser, score
 

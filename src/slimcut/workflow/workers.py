@@ -12,6 +12,7 @@ from torch import nn
 from slimcut.card import Card, card_of
 from slimcut.deploy.checkpoint import Checkpoint
 from slimcut.deploy.measure import right_answers
+from slimcut.deploy.store import rebuild
 from slimcut.errors import SlimcutError, first_line
 from slimcut.graph.activation import class_logits
 from slimcut.models.identify import identify
@@ -23,7 +24,6 @@ from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal
 from slimcut.workflow.augmenting import survivors
 from slimcut.workflow.job import Job
-from slimcut.workflow.store import rebuild
 
 
 def train_together(

@@ -1,0 +1,1 @@
+"""Write ONNX files at each precision, and run and time them in ONNX Runtime."""

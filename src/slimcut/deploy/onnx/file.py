@@ -1,0 +1,102 @@
+"""A model as an ONNX graph sees it, the file that holds the graph, and the proof that both compute the same."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import onnx
+import torch
+from google.protobuf.message import Message
+from torch import nn
+
+from slimcut.card import Card
+from slimcut.deploy.checkpoint import METADATA_KEY
+from slimcut.deploy.onnx.portable import IR_VERSION, shorten_names
+from slimcut.errors import ExportError, raise_if_out_of_memory
+from slimcut.graph.example import arguments, tensors_in
+from slimcut.graph.state import copy_with
+
+_TOLERANCE = 1e-3  # relative to the size of the outputs
+
+Inputs = Sequence[torch.Tensor]
+
+
+class Flat(nn.Module):
+    """A copy of a model on the CPU, with positional tensors in and a flat tuple of tensors out."""
+
+    def __init__(self, model: nn.Module, example: Any) -> None:
+        super().__init__()
+        self.keywords = list(arguments(model, example)[1])
+        self.model = copy_with(model, {}).cpu()
+        self.eval()
+
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        result = self.model(**dict(zip(self.keywords, inputs, strict=True))) if self.keywords else self.model(*inputs)
+        return tuple(tensors_in(result))
+
+
+def inputs_of(model: nn.Module, example: Any, size: int | None = None) -> Inputs:
+    """The example as the exported graph takes it, repeated or shortened to a batch of `size`."""
+    args, kwargs = arguments(model, example)
+    tensors = (*args, *kwargs.values())
+    if not all(isinstance(each, torch.Tensor) and each.ndim for each in tensors):
+        raise ExportError("ONNX export needs an example made of batched tensors only.")
+    return [each.detach().cpu()[torch.arange(size or len(each)) % len(each)].contiguous() for each in tensors]
+
+
+def as_file(graph: onnx.ModelProto, card: Card) -> bytes:
+    """Uses the graph up."""
+    strip(graph)
+    shorten_names(graph)
+    graph.ir_version = IR_VERSION
+    onnx.helper.set_model_props(graph, {METADATA_KEY: json.dumps(card.preprocessing())})
+    content: bytes = graph.SerializeToString()
+    return content
+
+
+def outputs_of(model: nn.Module, *inputs: torch.Tensor) -> list[torch.Tensor]:
+    with torch.no_grad():
+        return list(tensors_in(model(*(each.clone() for each in inputs))))
+
+
+def require_same_outputs(model: nn.Module, exported: Callable[..., Inputs], *inputs: torch.Tensor) -> None:
+    """A model that squeezes loses the axis of a batch of one, and may then fail. The file keeps that axis."""
+    single = len(inputs[0]) == 1
+    try:
+        outputs = outputs_of(model, *inputs)
+    except (RuntimeError, IndexError, ValueError) as error:
+        raise_if_out_of_memory(error)
+        if not single:
+            raise
+        outputs = [each[:1] for each in outputs_of(model, *(torch.cat([each, each]) for each in inputs))]
+    for wanted, actual in zip(outputs, exported(*inputs), strict=True):
+        wanted, actual = (wanted.squeeze(), actual.squeeze()) if single else (wanted, actual)
+        tolerance = max(_TOLERANCE, 10 * torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0
+        wanted, actual = wanted.double(), actual.double()
+        if wanted.shape != actual.shape or not (wanted - actual).norm() <= tolerance * wanted.norm() + 1e-6:
+            raise ExportError(f"The ONNX export gives other outputs than the model, on a batch of {len(inputs[0])}.")
+
+
+def strip(message: Message) -> None:
+    """Drop the exporter's notes, which hold local paths, and the shapes that any runtime infers again."""
+    for field, value in message.ListFields():
+        if field.name in ("metadata_props", "doc_string", "value_info"):
+            message.ClearField(field.name)
+        elif field.message_type:
+            for child in [value] if isinstance(value, Message) else value:
+                strip(child)
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    disabled = logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
+            yield
+    finally:
+        logging.disable(disabled)

@@ -1,0 +1,146 @@
+"""Turn a model into an ONNX graph. Tracing takes seconds, so a network is traced once, and its cuts reuse the graph."""
+
+import copy
+from collections.abc import Sized
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import onnx
+import torch
+from onnx import helper, numpy_helper
+
+from slimcut.deploy.onnx.file import Flat, inputs_of, outputs_of, quiet, require_same_outputs, strip
+from slimcut.deploy.onnx.portable import EXPORTED_OPSET, IR_VERSION, make_portable, set_nodes, shapes_in
+from slimcut.deploy.onnx.runtime import OnnxModel
+from slimcut.errors import ExportError, first_line, raise_if_out_of_memory
+from slimcut.progress import progress_bar
+
+_FIXED_BATCH = 13  # unlikely to be any other size in the graph
+_START, _SECONDS_A_MODULE = 4.0, 0.03
+
+
+class Tracer:
+    """For one network and its cuts. A graph is given out only if it computes what the model does."""
+
+    def __init__(self) -> None:
+        self._traced: list[onnx.ModelProto] = []  # the first and the latest, with every stored tensor as it is
+
+    def graph(self, flat: Flat, example: Any) -> onnx.ModelProto:
+        """With a free batch size. A weight is named "model." and then as in the state dict."""
+        refills = [partial(_refilled, traced, flat) for traced in reversed(self._traced)]
+        problems = []
+        with progress_bar("exporting", _START + _SECONDS_A_MODULE * len(list(flat.modules()))):
+            for attempt in (*refills, *(partial(_trace, flat, example, fixed) for fixed in (False, True))):
+                try:
+                    with quiet():
+                        graph = _finished(traced := attempt())
+                    _check(flat, graph, example)
+                except Exception as error:
+                    raise_if_out_of_memory(error)
+                    problems.append(error)
+                    continue
+                if attempt not in refills:
+                    self._traced[1:] = [traced]
+                return graph
+        if isinstance(first := problems[len(refills)], ExportError):
+            raise first
+        raise ExportError(f"The model cannot be exported to ONNX ({first_line(first.__cause__ or first)}).") from first
+
+
+def _trace(flat: Flat, example: Any, fixed: bool) -> onnx.ModelProto:
+    """A model that looks something up by its input's shape can be traced only at a `fixed` batch size."""
+    flat = Flat(flat.model, example)  # a copy, since tracing leaves stand-ins in a model's caches
+    inputs = inputs_of(flat.model, example, _FIXED_BATCH if fixed else 2)  # a size of 1 would be taken as fixed
+    # Whatever the model caches is now for another size, so it is worked out anew in the trace.
+    count = len(outputs_of(flat, *inputs_of(flat.model, example, 3)))
+    batch = torch.export.Dim("batch")
+    program = torch.onnx.export(
+        flat,
+        tuple(inputs),
+        input_names=flat.keywords or _names("input", "input", inputs),
+        output_names=_names("logits", "output", range(count)),
+        dynamic_shapes=None if fixed else (tuple({0: batch} for _ in inputs),),
+        opset_version=EXPORTED_OPSET,
+        optimize=False,
+        verbose=False,
+    )
+    assert program is not None
+    model: onnx.ModelProto = program.model_proto
+    if fixed:
+        _free_batch(model.graph)
+    _free_widths(model.graph)
+    strip(model)
+    return model
+
+
+def _names(single: str, stem: str, some: Sized) -> list[str]:
+    return [single] if len(some) == 1 else [f"{stem}{index}" for index in range(len(some))]
+
+
+def _free_batch(graph: onnx.GraphProto) -> None:
+    """Take every leading size of _FIXED_BATCH for the batch. The check at other sizes is the proof."""
+    for each in (*graph.input, *graph.value_info, *graph.output):
+        for dim in each.type.tensor_type.shape.dim[:1]:
+            if dim.dim_value == _FIXED_BATCH:
+                dim.dim_param = "batch"
+
+
+def _free_widths(graph: onnx.GraphProto) -> None:
+    """Write reshapes without the batch size and the number of channels, and let no squeeze drop a batch of one."""
+    shapes, nodes = shapes_in(graph), []
+
+    def constant(node: onnx.NodeProto, values: list[Any]) -> str:
+        name = f"{node.output[0]}.sizes"
+        nodes.append(
+            helper.make_node("Constant", [], [name], value=numpy_helper.from_array(np.array(values, np.int64)))
+        )
+        return name
+
+    for node in graph.node:
+        given, made = (shapes.get(names[0], []) if names else [] for names in (node.input, node.output))
+        batched = given[:1] == made[:1] == ["batch"] and all(isinstance(size, int) for size in (*given[1:], *made[1:]))
+        if node.op_type == "Reshape" and batched and len(made) == 2:
+            node = helper.make_node("Flatten", node.input[:1], node.output)
+        elif node.op_type == "Reshape" and batched and len(made) > 2:
+            node = helper.make_node("Reshape", [node.input[0], constant(node, [0, -1, *made[2:]])], node.output)
+        elif node.op_type == "Squeeze" and batched and len(node.input) == 1:
+            axes = [axis for axis, size in enumerate(given) if size == 1]
+            inputs = [node.input[0], constant(node, axes)] if axes else node.input
+            node = helper.make_node("Squeeze" if axes else "Identity", inputs, node.output)
+        nodes.append(node)
+    set_nodes(graph, nodes)
+
+
+def _refilled(traced: onnx.ModelProto, flat: Flat) -> onnx.ModelProto:
+    """The graph with this model's tensors, which may be narrower."""
+    model: onnx.ModelProto = copy.deepcopy(traced)
+    tensors = dict(chain(flat.named_parameters(remove_duplicate=False), flat.named_buffers(remove_duplicate=False)))
+    rows = {each.name: each.dims[:2] for each in traced.graph.initializer}
+    for stored in (each for each in model.graph.initializer if each.name in tensors):
+        stored.CopyFrom(numpy_helper.from_array(tensors[stored.name].detach().contiguous().numpy(), stored.name))
+    for node in (node for node in model.graph.node if node.op_type == "Conv" and node.input[1] in tensors):
+        if f"{node.input[1].removesuffix('weight')}bias" in tensors.keys() - rows.keys():
+            raise ExportError("A layer has been given a bias since the trace.")
+        for group in (each for each in node.attribute if each.name == "group" and each.i > 1):
+            if rows[node.input[1]][1] == 1:  # depthwise
+                group.i = group.i * len(tensors[node.input[1]]) // rows[node.input[1]][0]
+    return model
+
+
+def _finished(traced: onnx.ModelProto) -> onnx.ModelProto:
+    from onnxscript.optimizer import optimize  # slow to import
+
+    model: onnx.ModelProto = optimize(onnx.shape_inference.infer_shapes(traced, data_prop=True))
+    model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    make_portable(model)
+    strip(model)
+    model.ir_version = IR_VERSION
+    return model
+
+
+def _check(flat: Flat, graph: onnx.ModelProto, example: Any) -> None:
+    exported = OnnxModel(graph.SerializeToString())
+    for size in (max(3, min(len(inputs_of(flat.model, example)[0]), 32)), 1):
+        require_same_outputs(flat, exported, *inputs_of(flat.model, example, size))

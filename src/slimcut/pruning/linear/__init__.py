@@ -1,0 +1,1 @@
+"""The least-squares kit that scoring and recovery share."""

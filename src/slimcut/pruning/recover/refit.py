@@ -1,0 +1,147 @@
+"""Recover by least squares: in forward order, give each layer the weights that best reproduce the original's output.
+
+A layer reads what the cut and already refitted layers before it really give, so it also repairs their errors.
+The data passes once, in large batches. Each layer adds a batch to its moments, is solved again, and hands on its
+new output. Memory therefore depends on the batch, not on the amount of data.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from slimcut.graph.example import batch_size, tensors_in
+from slimcut.graph.layers import LayerCall, epsilon_of, layer_call
+from slimcut.graph.record import record_eval, watch
+from slimcut.graph.state import stored_tensors
+from slimcut.graph.trace import Op
+from slimcut.progress import progress_bar
+from slimcut.pruning.calibration import Calibration
+from slimcut.pruning.linear.moments import Moments
+from slimcut.pruning.linear.unfolding import Unfolding, places_per_sample, rows_at, sample_places
+from slimcut.pruning.plan import Plan
+from slimcut.pruning.recover.tails import Tail, find_tails, step_of
+from slimcut.pruning.verify.check import kept_outputs
+
+_BATCH, _BATCH_VALUES = 256, 52_000_000  # samples at most, and numbers in the largest feature map
+_FAINT = 0.01  # of the typical BatchNorm factor: an output scaled by less cannot be steered
+_OVERSHOOT = 1.5  # under a ReLU only some rows have an error, so a plain step would fall short
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """One call of a layer, on its way to the end of its tail."""
+
+    op: Op
+    call: LayerCall
+    inputs: torch.Tensor
+    run: Callable[..., Any]
+    number: int  # of calls to this layer before it
+
+
+class _Follower:
+    """Calls `arrive` with each layer's visit and the tensor at the end of its tail, which it may change in place."""
+
+    def __init__(self, tails: Mapping[str, Tail], arrive: Callable[[_Visit, torch.Tensor], None]) -> None:
+        self._tails, self._arrive = tails, arrive
+        self._calls: Counter[str] = Counter()
+        self._pending: dict[int, tuple[torch.Tensor, _Visit, tuple[str, ...]]] = {}
+
+    def __call__(self, op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
+        result, call = run(), layer_call(op)
+        if call and call.weight in self._tails and result.numel():
+            visit = _Visit(op, call, args[call.input_arg], run, self._calls[call.weight])
+            self._calls[call.weight] += 1
+            self._advance(result, visit, self._tails[call.weight].steps)
+        else:
+            for _, visit, steps in [self._pending.pop(id(each)) for each in args.values() if id(each) in self._pending]:
+                if steps[0] == step_of(op):
+                    self._advance(next(tensors_in(result)), visit, steps[1:])
+        return result
+
+    def _advance(self, value: torch.Tensor, visit: _Visit, steps: tuple[str, ...]) -> None:
+        if steps:
+            self._pending[id(value)] = value, visit, steps
+        else:
+            self._arrive(visit, value)
+
+
+class _Fit:
+    """One layer of the cut model, whose tensors it changes in place."""
+
+    def __init__(self, op: Op, call: LayerCall, tail: Tail, tensors: Mapping[str, torch.Tensor]) -> None:
+        self.unfolding, self._tail, self._weight = Unfolding.of(op, call), tail, tensors[call.weight].detach()
+        self._prior = self._matrix = self.unfolding.matrix(self._weight)
+        self._intercept = self._prior.new_zeros(self._prior.shape[:2])
+        self._factor = self._prior.new_ones(op.outputs[0].shape[1])
+        self._bias, self._mean = tensors[tail.bias].detach() if tail.bias else None, None
+        if norm := tail.norm:
+            self._mean = tensors[norm.args["running_mean"].name]
+            self._factor = (tensors[norm.args["running_var"].name].float() + epsilon_of(norm)).rsqrt()
+            if gamma := norm.args["weight"]:
+                self._factor = self._factor * tensors[gamma.name].detach().float()
+        faint = (_FAINT * self._factor.abs().median()).square() + 1e-30
+        self._inverse = self._factor / (self._factor.square() + faint)
+        self._moments = Moments(centred=bool(tail.bias or tail.norm))
+
+    def update(self, visit: _Visit, value: torch.Tensor, places: torch.Tensor, wanted: torch.Tensor, turn: int) -> None:
+        unfolding, actual = self.unfolding, rows_at(value, places)
+        error = wanted - actual
+        if self._tail.rectified and turn > 1:  # fit the output after the ReLU, as in Zhang et al. (2015)
+            error = _OVERSHOOT * torch.where(wanted > 0, error, -actual.relu())
+        patches = unfolding.patches(visit.op, visit.inputs, value, places)
+        error = unfolding.by_part(error * self._inverse) / unfolding.blocks
+        # Later batches met better layers upstream, so they weigh more.
+        self._moments.add(patches, (error + self._intercept[:, None]).baddbmm_(patches, self._matrix.mT), turn)
+        matrix, intercept = self._moments.solve(self._prior)
+        shift = unfolding.summed(intercept - self._intercept)
+        change = visit.run().neg_()
+        unfolding.write(matrix, self._weight)
+        self._matrix, self._intercept = matrix, intercept
+        per_channel = (-1, *[1] * (value.ndim - 2))
+        if self._bias is not None:
+            self._bias += shift
+        elif self._mean is not None:
+            self._mean -= shift
+            change += shift.view(per_channel)
+        value.addcmul_(change.add_(visit.run()), self._factor.to(value.dtype).view(per_channel))
+
+
+def refit(
+    original: nn.Module, student: nn.Module, plan: Plan, example: Any, calibration: Calibration, fixed: Collection[str]
+) -> None:
+    """Write new values into the tensors of `student`, which `plan` cut from `original`, except those in `fixed`."""
+    trace, tensors = record_eval(student, example), stored_tensors(student)
+    tails = find_tails(trace, batch_size(example))
+    fits: dict[str, _Fit] = {}
+    exact = True  # as the layers are, up to the first one that lost an input
+    for op, call in ((op, call) for op in trace.ops if (call := layer_call(op))):
+        exact = exact and (call.depthwise or not plan.axis(call.weight, call.in_axis))
+        if not exact and (tail := tails.get(call.weight)) and call.weight not in fixed:
+            fits[call.weight] = _Fit(op, call, replace(tail, bias=None) if tail.bias in fixed else tail, tensors)
+    tails = {name: tails[name] for name in fits}
+    wanted: dict[tuple[str, int], tuple[torch.Size, torch.Tensor, torch.Tensor]] = {}
+
+    def note(visit: _Visit, value: torch.Tensor) -> None:
+        each = places_per_sample(fits[visit.call.weight].unfolding.columns, calibration.count)
+        places = sample_places(value, each * batch_size(batch), turn)
+        rows = kept_outputs(plan, visit.call, rows_at(value, places))
+        wanted[visit.call.weight, visit.number] = value[:, 0].shape, places, rows
+
+    def update(visit: _Visit, value: torch.Tensor) -> None:
+        noted = wanted.pop((visit.call.weight, visit.number), None)
+        if noted and noted[0] == value[:, 0].shape:
+            fits[visit.call.weight].update(visit, value, *noted[1:], turn)
+
+    maps = (value for op in record_eval(original, example).ops for value in op.outputs if not value.name)
+    largest = max(math.prod(value.shape) for value in maps)
+    size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest))
+    with progress_bar("refitting") as advance:
+        for turn, batch in enumerate(calibration.stream(size), 1):
+            watch(original, batch, _Follower(tails, note))
+            watch(student, batch, _Follower(tails, update))
+            advance(turn * size / calibration.samples)

@@ -1,0 +1,1 @@
+"""What removing a channel costs the model."""

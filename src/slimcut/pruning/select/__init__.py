@@ -1,0 +1,1 @@
+"""Which channels to remove, for a budget, a ratio or a threshold."""

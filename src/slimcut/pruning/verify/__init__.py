@@ -1,0 +1,1 @@
+"""Whether a cut is right: by replay, and by its numbers."""

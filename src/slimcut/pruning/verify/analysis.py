@@ -1,0 +1,109 @@
+"""Learn a model's channel graph by trying cuts on it, until every reading of it has survived a replay."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from slimcut.errors import SlimcutError
+from slimcut.graph.branches import other_branches
+from slimcut.graph.build import build_graph
+from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.fallbacks import Fallback, Fault, next_fallback
+from slimcut.graph.flow import Mask, Pin
+from slimcut.graph.kept_widths import kept_widths
+from slimcut.graph.masks import unmasked
+from slimcut.graph.record import record, record_modes
+from slimcut.graph.replay import first_divergence
+from slimcut.graph.state import copy_with
+from slimcut.graph.trace import Site, owner
+from slimcut.progress import progress_bar
+from slimcut.pruning.cut import cut
+from slimcut.pruning.plan import plan_for
+from slimcut.pruning.select.steps import order_steps
+from slimcut.pruning.verify.check import check_plan
+
+_SECONDS_A_MODULE = 0.01
+
+
+class Analysis:
+    """Owns the graph, which gains pins whenever a cut fails."""
+
+    def __init__(self, model: nn.Module, example: Any, unused: Collection[str] = ()) -> None:
+        if not isinstance(model, nn.Module):
+            raise SlimcutError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
+        if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
+            inner = "_orig_mod" if hasattr(model, "_orig_mod") else "module"
+            raise SlimcutError(f"The model is wrapped in {type(model).__name__}. Pass model.{inner} instead.")
+        if any(nn.parameter.is_lazy(each) or each.is_meta for each in model.parameters()):
+            raise SlimcutError("The model has lazy or meta parameters. Give them values first, as by running it once.")
+        self.model, self.example = model, example = unmasked(model), example
+        self._unused = [unused] if isinstance(unused, str) else unused
+        self._fallbacks: dict[Site, Fallback] = {}
+        # A forward pass may change the model: a cache, a counter, a buffer. So each one starts from a copy.
+        self._stale: set[str] = set()  # kept widths that the forward pass turned out to depend on
+        with progress_bar("following the channels", _SECONDS_A_MODULE * len(list(model.modules()))):
+            traces = record_modes(copy_with(model, {}), example)
+            self._traces = (*traces, *other_branches(model, example, traces))
+            self._build()
+            while not self.accepts(self._probe(), numerically=False):
+                pass
+
+    def _build(self) -> None:
+        self._proved = graph = build_graph(self.model, self._traces, self._fallbacks, self._unused)
+        self._widths = {name: ids for name, ids in kept_widths(self.model, graph).items() if name not in self._stale}
+        self.graph = replace(graph, sizes={**self._widths, **graph.sizes})
+
+    def _probe(self) -> Mask:
+        """A cut through every group, at scattered positions and to differing depths."""
+        rng = np.random.default_rng(0)
+        steps = order_steps(self.graph, rng.random(len(self.graph.pin_of)), 1, even=True)
+        taken = np.append(rng.random(steps.count) < 0.3, False)
+        taken[np.unique(steps.family, return_index=True)[1]] = True
+        return ~taken[steps.step_of]
+
+    def accepts(self, keep: Mask, numerically: bool = True) -> bool:
+        """Whether this cut is right. If it is not, the graph changes so that the next plan avoids the fault."""
+        fault = None if keep.all() else self._find_fault(self.graph, keep, numerically)
+        if fault is None:
+            return True
+        if self._widths and self._find_fault(self._proved, keep, numerically) != fault:
+            self._leave_stale(self._traces[fault.trace].ops[fault.index].module)
+            return False
+        op = self._traces[fault.trace].ops[fault.index]
+        fallback = next_fallback(self.graph, fault, keep, self._fallbacks.get(op.site))
+        if fallback is None:
+            raise SlimcutError(f"No cut of this model can be checked: {Pin.at(op, fault.why)}.")
+        self._fallbacks[op.site] = fallback
+        self._build()
+        return False
+
+    def _leave_stale(self, module: str) -> None:
+        """Stop updating the kept widths of the nearest module around a fault that has any, and of its like."""
+        owners = {owner(name) for name in self._widths}
+        while module and module not in owners:
+            module = owner(module)
+        kind = type(self.model.get_submodule(module))
+        alike = {name for name in self._widths if type(self.model.get_submodule(owner(name))) is kind}
+        self._stale |= alike or self._widths.keys()
+        self._build()
+
+    def _find_fault(self, graph: ChannelGraph, keep: Mask, numerically: bool) -> Fault | None:
+        plan = plan_for(graph, keep)
+        smaller = cut(self.model, plan)
+        for number, trace in enumerate(self._traces):
+            runner = smaller if trace.shapes is None else cut(self.model, plan, share=True)  # as it was recorded
+            replayed = record(runner, self.example, trace.train, shapes=trace.shapes)
+            if fault := first_divergence(graph, number, replayed, keep):
+                return fault
+        return check_plan(self.model, self.example, plan, self._traces) if numerically else None
+
+
+def analyze(model: nn.Module, example: Any, *, unused: Collection[str] = ()) -> ChannelGraph:
+    """Find which channels belong together, which are pinned, and why. Print the result to read it.
+
+    `unused` names modules that never run, so that they do not pin the channels that they might have read.
+    """
+    return Analysis(model, example, unused).graph

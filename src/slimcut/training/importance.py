@@ -1,0 +1,90 @@
+"""What the loss would suffer without each channel, from the gradients that training computes anyway.
+
+It is the squared first-order change when a layer loses that input (Molchanov et al., 2019). Gamma alone would not do:
+the next BatchNorm undoes any common scale, so gammas of different layers do not compare.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.gates import Scores
+from slimcut.graph.layers import LayerCall, layer_call
+from slimcut.graph.state import stored_tensors
+from slimcut.pruning.plan import Plan
+from slimcut.pruning.score.gamma import sums_along
+
+_MEMORY = 0.99  # for each step
+
+
+def readers(graph: ChannelGraph) -> dict[str, LayerCall]:
+    """The layers that mix channels, by the name of their weight."""
+    calls = (layer_call(op) for trace in graph.traces for op in trace.ops if op.outputs)
+    return {call.weight: call for call in calls if call and not call.depthwise}
+
+
+def trained_by(optimisers: Sequence[Optimizer]) -> set[torch.Tensor]:
+    groups = (group for optimiser in optimisers for group in optimiser.param_groups)
+    return {each for group in groups for each in group["params"] if each.requires_grad}
+
+
+def scarcer(graph: ChannelGraph, scores: Scores) -> Scores:
+    """As a layer narrows, each channel that is left carries more. This also keeps one cut from emptying a layer."""
+    scores = scores.copy()
+    for group in graph.groups:
+        ranked = group.ids[np.argsort(scores[group.ids], kind="stable")]
+        scores[ranked] *= len(ranked) / np.arange(len(ranked), 0, -1)
+    return scores
+
+
+class Importance:
+    """Looks at the gradients as each optimiser steps, so after any accumulation, unscaling and clipping."""
+
+    def __init__(self, model: nn.Module, graph: ChannelGraph, optimisers: Sequence[Optimizer]) -> None:
+        self._tensors, self._calls, self._optimisers = stored_tensors(model), readers(graph), optimisers
+        self._seen: dict[str, torch.Tensor] = {}
+        self.means: dict[str, torch.Tensor] = {}  # for each reader's inputs
+        self._hooks = [each.register_step_pre_hook(self._look) for each in optimisers]
+
+    @torch.no_grad()
+    def _look(self, optimiser: Optimizer, *_: Any) -> None:
+        own = trained_by([optimiser])
+        scale = getattr(optimiser, "grad_scale", None)  # a fused optimiser gets its gradients still scaled
+        for name, call in self._calls.items():
+            if (weight := self._tensors[name]) in own and weight.grad is not None:
+                change = sums_along(weight * weight.grad, call.in_axis, call.groups)
+                self._seen[name] = (change if scale is None else change / scale).square()
+
+    def settle(self) -> None:
+        """End a step. Every step counts alike, however large its gradients, and one that overflowed not at all."""
+        seen, self._seen = self._seen, {}
+        total = sum(each.sum() for each in seen.values())
+        for name, squares in seen.items():
+            share = (squares / total).nan_to_num_(0, 0)
+            self.means[name] = self.means[name].to(share.device) * _MEMORY + share if name in self.means else share
+
+    def follow(self, plan: Plan) -> None:
+        for name, means in self.means.items():
+            if columns := plan.axis(name, self._calls[name].in_axis):
+                self.means[name] = means[list(columns.keep)]
+
+    def of_channels(self, graph: ChannelGraph) -> Scores:
+        """Infinite for a channel that a frozen layer reads, since that layer could not learn to do without it."""
+        scores = np.full(len(graph.pin_of), 1e-20)
+        trained = trained_by(self._optimisers)
+        for name, call in readers(graph).items():
+            ids = graph.stored[name, call.in_axis].ids
+            if self._tensors[name] not in trained:
+                scores[ids] = np.inf
+            elif name in self.means:
+                np.add.at(scores, ids, self.means[name].cpu().numpy())
+        return scarcer(graph, scores)
+
+    def stop(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
