@@ -9,8 +9,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from slimcut.loading import ModelOptions
-from slimcut.workflow.commands import carry_out
-from slimcut.workflow.job import Order
+from slimcut.result import as_json
+from slimcut.workflow.commands.run import carry_out
+from slimcut.workflow.config import Config, DataOptions
 
 BUDGETS = {
     "vgg11-slim": {"max_size": "1MB"},
@@ -36,7 +37,10 @@ if __name__ == "__main__":
             data = linked(Path(sys.argv[1]), Path(folder, "data"), count)
             for (model, budget), optimizer in itertools.product(BUDGETS.items(), ("sgd", "adamw")):
                 flags = {"time": TIME, "prune": budget, "train": {"optimizer": optimizer}}
-                result = carry_out(Order("run", ModelOptions(model), data, Path(folder, "out"), None, flags, 0, True))
+                config = Config(
+                    "run", ModelOptions(model), DataOptions(data), Path(folder, "out"), None, flags, 0, True
+                )
+                result = as_json(carry_out(config))
                 [(metric, limit)], epochs = result["budget"].items(), result["stages"][0]["epochs"][-1]["epoch"]
                 print(
                     f"{count} images, {model}, {optimizer}: {result['after'][metric] / limit:.1%} of the budget, "

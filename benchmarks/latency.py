@@ -15,6 +15,8 @@ from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.measure import timings
 from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.target import Target
+from slimcut.pruning.budget import Budget
+from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.pruner import Pruner
 from slimcut.pruning.request import Request
 
@@ -25,13 +27,13 @@ CALIBRATION, ROUNDS = 256, 30
 def cuts(contest: Contest) -> dict[str, torch.nn.Module]:
     model, example = contest.model, contest.example
     pruners = {
-        "slimcut": Pruner(model, example, [images for images, _ in contest.calibration], CALIBRATION),
+        "slimcut": Pruner(model, example, partial(Calibration, contest.calibration, example, CALIBRATION)),
         "slimcut, no images": Pruner(model, example),
     }
     models = {"uncut": model}
     for share in SHARES:
         for name, pruner in pruners.items():
-            models[f"{name}, {share:.0%}"] = pruner.cut(Request(max_macs=f"{share:.0%}")).model
+            models[f"{name}, {share:.0%}"] = pruner.cut(Request(Budget.parse(max_macs=f"{share:.0%}"))).model
         for round_to in (None, 8):
             rival = contest.cuts_around("group magnitude", False, "macs", share, round_to)[1]
             models[f"Torch-Pruning, round_to={round_to}, {share:.0%}"] = rival

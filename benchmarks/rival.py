@@ -12,19 +12,18 @@ from itertools import islice
 from pathlib import Path
 
 import torch
-import torch.nn.functional as F
 import torch_pruning
 from torch import nn
 
-from slimcut.card import card_of
+from slimcut.card import card_of, example_for
 from slimcut.data.batches import Batches
-from slimcut.data.sources import open_data
-from slimcut.deploy.measure import accuracy, right_answers
-from slimcut.loading import ModelOptions, example_for, open_model, settle_preprocessing
+from slimcut.loading import ModelOptions
 from slimcut.models.cifar_resnet import CifarResNet
 from slimcut.models.heads import find_heads
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.workflow.matching import match_head
+from slimcut.tasks.evaluation import evaluate
+from slimcut.workflow.config import DataOptions
+from slimcut.workflow.inputs.matching import open_with_data
 
 CRITERIA = {
     "BN scale": torch_pruning.importance.BNScaleImportance,
@@ -36,11 +35,10 @@ BATCH, CALIBRATION, GRADIENTS, TRIAL = 32, 1024, 256, 128
 
 class Contest:
     def __init__(self, name: str, weights: Path | None, data: str) -> None:
-        options = ModelOptions(name, pretrained=weights is None, weights=weights)
-        dataset = open_data(data)
-        self.model = open_model(options)
-        settle_preprocessing(self.model, options, dataset.typical_size())
-        assert not match_head(self.model, dataset.classes), "the model has no head for these classes"
+        options = ModelOptions(name, pretrained=weights is None and not name.endswith(".safetensors"), weights=weights)
+        matched = open_with_data(options, DataOptions(data))
+        assert not matched.new_head, "the model has no head for these classes"
+        self.model, dataset = matched.model, matched.dataset
         card = card_of(self.model)
         self.example = example_for(card)[:1]
         torch.manual_seed(0)
@@ -50,12 +48,13 @@ class Contest:
             for images, count in ((training, CALIBRATION), (held_out, TRIAL))
         )
         self.reported = Batches(dataset.reported[1], card)
+        self.task = matched.task.fitted(Batches(training.subset(training.draw(CALIBRATION)), card))
         self.ignored = find_heads(self.model, self.example)
         if isinstance(self.model, CifarResNet):  # it cannot cut through the zero-padded shortcuts
             self.ignored += ["conv1", *(name for name, _ in self.model.named_modules() if name.endswith("conv2"))]
         for images, labels in islice(self.calibration, GRADIENTS // BATCH):
             for some, their_labels in zip(images.split(8), labels.split(8), strict=True):
-                F.cross_entropy(self.model(some), their_labels).backward()
+                self.task.loss(self.model(some), their_labels).backward()
 
     def cut(self, criterion: str, ratio: float, everywhere: bool, round_to: int | None) -> nn.Module:
         model = copy.deepcopy(self.model)
@@ -98,7 +97,7 @@ class Contest:
     def trial_loss(self, model: nn.Module) -> float:
         model = self.recalibrated(model, TRIAL)
         with torch.no_grad():
-            return sum(F.cross_entropy(model(images), labels).item() for images, labels in self.held_out)
+            return sum(self.task.loss(model(images), labels).item() for images, labels in self.held_out)
 
 
 if __name__ == "__main__":
@@ -119,8 +118,6 @@ if __name__ == "__main__":
                 for scope in ("global", "layer")
             }
             best = min(cuts, key=lambda name: contest.trial_loss(cuts[name]))
-            score = accuracy(
-                right_answers(contest.recalibrated(cuts[best], CALIBRATION), contest.reported.in_order(), None)
-            )
+            score = evaluate(contest.task, contest.recalibrated(cuts[best], CALIBRATION), contest.reported).score
             share = contest.share(cuts[best], given.metric)
             print(f"{given.model}, {share:.1%} of {given.metric}, {best}: {score:.2%}", flush=True)

@@ -16,13 +16,14 @@ import torch.nn.functional as F
 import torch_pruning
 from torch import nn
 
-from slimcut.card import card_of
+from slimcut.card import card_of, example_for
 from slimcut.data.batches import Batches
 from slimcut.data.sources import open_data
-from slimcut.loading import ModelOptions, example_for, open_model, settle_preprocessing
+from slimcut.loading import ModelOptions, open_model, settle_preprocessing
 from slimcut.models.heads import find_heads
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.workflow.scoring import score
+from slimcut.tasks import Classify
+from slimcut.tasks.evaluation import evaluate
 
 SPARSE_SHARE, L1, RATE, BATCH = 0.4, 1e-3, 0.05, 64
 
@@ -77,7 +78,7 @@ if __name__ == "__main__":
     torch.set_flush_denormal(True)
     options, dataset = ModelOptions(sys.argv[1]), open_data(sys.argv[2])
     model = open_model(options)
-    settle_preprocessing(model, options, dataset.typical_size())
+    settle_preprocessing(model, options, Classify(), dataset.typical_sides())
     card = card_of(model)
     example, data = example_for(card)[:1], Batches(dataset.for_training()[0], card)
     sparsifier = pruner(model, example, 0.5)
@@ -87,4 +88,4 @@ if __name__ == "__main__":
     widths = [each.out_channels for each in model.modules() if isinstance(each, nn.Conv2d)]
     print(f"{count_params(model):,} parameters, {macs_on(model, example):,} MACs, widths {widths}", flush=True)
     print(f"fine-tuning epochs: {train_until(end, model, data):.1f}")
-    print(f"accuracy: {score(model, Batches(dataset.reported[1], card), torch.device('cpu')):.2%}")
+    print(f"accuracy: {evaluate(Classify(), model, Batches(dataset.reported[1], card)).score:.2%}")

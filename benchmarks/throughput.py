@@ -24,8 +24,9 @@ from slimcut.data.batches import Batches
 from slimcut.data.images import Images, decode_all
 from slimcut.data.sources import open_data
 from slimcut.pruning.costs import count_params, macs_on
-from slimcut.training.augmentation import USUAL_SHIFT
-from slimcut.training.loop import Task, train
+from slimcut.tasks import Classify
+from slimcut.tasks.symmetries import USUAL_SHIFT
+from slimcut.training.loop import Course, train
 from slimcut.workflow.recipe import load_recipe
 
 NETWORKS = {"vgg11-slim": 4, "vgg:16,M,40,M,72,72,M,144,144,M,144,152,M": 24}  # with the steps in a turn
@@ -57,8 +58,8 @@ def plain(model: nn.Module, images: Images) -> None:
 
 
 def ours(model: nn.Module, images: Images, optimizer: str) -> None:
-    task = Task(replace(SCHEDULE, optimizer=optimizer))
-    train(model, Batches(images, card_of(model)), lambda _: 0.0, task, torch.device("cpu"))
+    data = Batches(images, card_of(model))
+    train(model, Classify(), data, data.drawn(2), Course(replace(SCHEDULE, optimizer=optimizer)))
 
 
 def rate(loop, model: nn.Module, images: Images) -> float:

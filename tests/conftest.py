@@ -2,6 +2,7 @@ import gc
 import json
 import math
 import os
+from dataclasses import replace
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -13,8 +14,11 @@ from torch.onnx._internal.exporter._registration import ONNXRegistry
 from typer.testing import CliRunner
 
 import slimcut.deploy  # noqa: F401 (it turns telemetry off before any test imports ONNX Runtime)
+from slimcut.card import Card
 from slimcut.cli.app import app
+from slimcut.data.batches import Batches
 from slimcut.data.sources import DEMO_DATA, open_data
+from slimcut.tasks import Classify
 from slimcut.training import loop
 
 ROOT = Path(__file__).parent.parent
@@ -49,6 +53,20 @@ def folders(tmp_path_factory):
             for index in (images.labels == sample.classes.index(name)).nonzero()[:each, 0].tolist():
                 Image.fromarray(images.pictures[index]).resize((16, 16)).save(root / split / name / f"{index}.png")
     return root
+
+
+@pytest.fixture(scope="session")
+def data(folders):
+    dataset = open_data(str(folders))
+    return Batches(dataset.train, Card(classes=dataset.classes, image_size=16, mean=(0.3,) * 3, std=(0.3,) * 3))
+
+
+def train(model, data, course, keep=None):
+    """As a classifier, with no augmentation that is not asked for. Returns the epochs."""
+    schedule = course.schedule
+    plain = {key: False for key in ("flip", "shift") if getattr(schedule, key) == "auto"}
+    course = replace(course, schedule=replace(schedule, **plain))
+    return loop.train(model, Classify(), data, data.drawn(2), course, keep=keep)[0]
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from slimcut.cli.app import app
 from slimcut.training import loop
 from slimcut.workflow import workers
-from slimcut.workflow.sameness import weights_digest
+from slimcut.workflow.rundir.fingerprint import weights_digest
 from tests.test_slimmer import ADAMW, STEPS, Loop
 
 RANK = int(os.environ["RANK"])
@@ -22,24 +22,24 @@ RANK = int(os.environ["RANK"])
 
 def command(*arguments):
     seen = {"stages": [], "written": [], "scored": []}
-    train, right_answers, out = workers.train, workers.right_answers, arguments[-1]
+    train, evaluate, out = workers.train, loop.evaluate, arguments[-1]
 
     def watched_train(model, *rest):
         history, warnings = train(model, *rest)
-        epochs = [[each.epoch, each.lr, each.val_accuracy, each.params] for each in history]
+        epochs = [[each.epoch, each.lr, each.val_score, each.params] for each in history]
         seen["stages"].append({"weights": weights_digest(model), "epochs": epochs})
         return history, warnings
 
-    def watched_answers(predict, batches, activation):
+    def watched_evaluate(task, model, images, batches):
         batches = list(batches)
         seen["scored"][:] = [float(image.sum()) for images, _ in batches for image in images]
-        return right_answers(predict, batches, activation)
+        return evaluate(task, model, images, batches)
 
     def audit(event, details):
         if event == "open" and str(details[0]).startswith(out) and details[2] & (os.O_WRONLY | os.O_RDWR):
             seen["written"].append(str(details[0]))
 
-    workers.train, workers.right_answers = watched_train, watched_answers
+    workers.train, loop.evaluate = watched_train, watched_evaluate
     loop.time = SimpleNamespace(monotonic=lambda: time.monotonic() * (1 + 500 * RANK))  # rank 1's clock races
     loop.time.perf_counter = time.perf_counter
     loop.CHECKPOINT_SECONDS = 0.5

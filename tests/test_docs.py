@@ -24,7 +24,9 @@ def commands(page):
     return [shlex.split(line)[1:] for line in lines if line.startswith("slimcut ")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/channels.md", "docs/slimmer.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/channels.md", "docs/slimmer.md", "docs/tasks.md"]
+)
 def test_python_examples_run(page, tmp_path, monkeypatch):
     assert blocks(page, "python")
     monkeypatch.chdir(tmp_path)

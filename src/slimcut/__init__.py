@@ -9,14 +9,18 @@ if TYPE_CHECKING:
     from slimcut.api import create_model, export_onnx, measure, prune, save
     from slimcut.deploy.store import load
     from slimcut.graph.rules import register_rule
+    from slimcut.metric import Metric
     from slimcut.pruning.verify.analysis import analyze
     from slimcut.slimmer import Slimmer
+    from slimcut.tasks import Task
 
 __all__ = [
     "ExportError",
+    "Metric",
     "NothingCutError",
     "SlimcutError",
     "Slimmer",
+    "Task",
     "UnreachableBudgetError",
     "analyze",
     "create_model",
@@ -30,7 +34,9 @@ __all__ = [
 
 # Imported on first use, so that `slimcut --help` does not wait for torch.
 _HOMES = {
+    "Metric": "metric",
     "Slimmer": "slimmer",
+    "Task": "tasks",
     "register_rule": "graph.rules",
     "analyze": "pruning.verify.analysis",
     **dict.fromkeys(("create_model", "export_onnx", "measure", "prune", "save"), "api"),

@@ -1,24 +1,26 @@
-"""The Python verbs that need more than one layer of the package."""
+"""The public functions. They know nothing of commands, recipes or run folders."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from slimcut.card import card_of, with_card
+from slimcut.card import card_of, updated, with_card
 from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import torch_timings
-from slimcut.deploy.store import to_bytes, updated
+from slimcut.deploy.store import to_bytes
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.graph.masks import unmasked
 from slimcut.graph.state import copy_with
 from slimcut.loading import ModelOptions, open_model
-from slimcut.pruning.budget import Amount
+from slimcut.pruning.budget import Amount, Budget
+from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.costs import count_params, macs_on
 from slimcut.pruning.cut import require_rebuildable
 from slimcut.pruning.pruner import Pruner, PruneResult
@@ -46,13 +48,13 @@ def prune(
     unused: Collection[str] = (),
 ) -> PruneResult:
     """Return a smaller, checked copy of `model`, for a budget, a ratio or a threshold. See docs/python.md."""
-    request = Request(
-        max_size, max_params, max_macs, ratio, threshold, scope, protect, round_to, criterion, recovery, max_latency
-    )
+    budget = Budget.parse(max_size=max_size, max_params=max_params, max_macs=max_macs, max_latency=max_latency)
+    request = Request(budget, ratio, threshold, scope, protect, round_to, criterion, recovery)
     _require_module(model)
     model = unmasked(model)
     exporter = Exporter(model, example, Target(precision), onnx_optional=True)
-    pruner = Pruner(model, example, data, calibration, unused, exporter.gauge)
+    samples = None if data is None else partial(Calibration, data, example, calibration)
+    pruner = Pruner(model, example, samples, unused, exporter.gauge)
     if max_latency is not None:
         exporter.anchor(model)
     return pruner.prune(request)

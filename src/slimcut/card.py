@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
+
+import torch
 
 from slimcut.errors import SlimcutError
 
@@ -11,14 +13,17 @@ _ATTRIBUTE = "_slimcut_card"
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 _PREPROCESSING = (
     *("classes", "image_size", "mean", "std", "crop", "interpolation", "resize", "fill"),
-    *("pixel_ranges", "background", "activation"),
+    *("pixel_ranges", "background", "activation", "task", "mask_values", "ignore"),
 )
 _Model = TypeVar("_Model")
 
 MAKER = "slimcut"  # each file of a report says so, which tells it from a user's
 RESIZINGS = ("crop", "stretch", "pad")
+TASKS = ("classify", "multilabel", "regress", "segment", "custom")
+NO_CLASS = 255  # in a mask
 PIXEL_TYPES = ("uint16", "int32", "float32")
 
+USUAL_SIZE = 224
 IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -29,27 +34,33 @@ class Card:
     heads: Mapping[str, int] = field(default_factory=dict)  # output layers that were given a new width
     trained: bool = True
     classes: tuple[str, ...] | None = None
-    image_size: int | None = None
+    image_size: int | tuple[int, int] | None = None  # the side of a square, or height and width
     mean: tuple[float, ...] | None = None  # of pixels scaled to 0..1
     std: tuple[float, ...] | None = None
-    crop: float = 1.0  # the share of each side that stays, once `resize` has made the image square
+    crop: float = 1.0  # the share of each side that stays, once `resize` has given the image its shape
     interpolation: str = "bilinear"
     resize: str = "crop"
     fill: tuple[int, ...] = (0, 0, 0)  # the colour of the padding
     pixel_ranges: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # black and white, by pixel type
     background: int | None = None  # the grey that shows through transparent pixels; None drops alpha
     activation: str | None = None  # "softmax" or "sigmoid", if the outputs are probabilities already
+    task: str | None = None  # what the outputs mean
+    mask_values: tuple[int, ...] | None = None  # of a segmenter: the value in a mask that each output stands for
+    ignore: tuple[int, ...] = ()  # and the values that are no class
 
     def __post_init__(self) -> None:
         kinds: dict[str, Any] = {"architecture": str | None, "trained": bool}
         kinds |= dict.fromkeys(("options", "heads", "pixel_ranges"), Mapping)
         for name in (name for name, kind in kinds.items() if not isinstance(getattr(self, name), kind)):
             raise TypeError(f"{name} cannot be {type(getattr(self, name)).__name__}")
-        for name, kind in (("classes", str), ("mean", float), ("std", float)):
+        for name, kind in (("classes", str), ("mean", float), ("std", float), ("mask_values", int), ("ignore", int)):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(map(kind, getattr(self, name))))
-        if self.image_size is not None and not (isinstance(self.image_size, int) and 1 <= self.image_size <= 4096):
-            raise SlimcutError(f"The image size must be a whole number from 1 to 4096, not {self.image_size!r}.")
+        if (size := self.image_size) is not None:
+            sides = tuple(size) if isinstance(size, list | tuple) else (size, size)
+            if len(sides) != 2 or not all(isinstance(side, int) and 1 <= side <= 4096 for side in sides):
+                raise SlimcutError(f"The image size must be one or two whole numbers from 1 to 4096, not {size!r}.")
+            object.__setattr__(self, "image_size", sides[0] if sides[0] == sides[1] else sides)
         if not all(0 <= value <= 1 for value in self.mean or ()) or not all(0 < value <= 1 for value in self.std or ()):
             raise SlimcutError(
                 f"Mean {self.mean} and std {self.std} must be for pixels scaled to 0..1, with std above 0. "
@@ -64,7 +75,17 @@ class Card:
             raise SlimcutError(f"Images are resized by one of {', '.join(RESIZINGS)}; not {self.resize!r}.")
         if self.activation not in (None, "softmax", "sigmoid"):
             raise SlimcutError(f"The activation is 'softmax', 'sigmoid' or None, not {self.activation!r}.")
+        if self.task not in (None, *TASKS):
+            raise SlimcutError(f"The task is one of {', '.join(TASKS)}; not {self.task!r}.")
+        if not all(0 <= value <= NO_CLASS for value in (*(self.mask_values or ()), *self.ignore)):
+            raise SlimcutError("The values of a mask run from 0 to 255.")
         self._check_colours()
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Height and width."""
+        assert self.image_size
+        return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
 
     def _check_colours(self) -> None:
         ranges = {kind: tuple(map(float, ends)) for kind, ends in self.pixel_ranges.items()}
@@ -80,6 +101,18 @@ class Card:
     def preprocessing(self) -> dict[str, Any]:
         """What a program needs to feed the model and name its outputs."""
         return {key: getattr(self, key) for key in _PREPROCESSING}
+
+
+def updated(card: Card, preprocessing: Mapping[str, Any]) -> Card:
+    """The card with those parts of its preprocessing that are given."""
+    for name in preprocessing.keys() - set(_PREPROCESSING):
+        raise SlimcutError(f"Unknown argument {name}. A model carries {', '.join(_PREPROCESSING)}.")
+    return replace(card, **{name: value for name, value in preprocessing.items() if value is not None})
+
+
+def example_for(card: Card, batch: int = 2) -> torch.Tensor:
+    shape = card.shape if card.image_size else (USUAL_SIZE, USUAL_SIZE)
+    return torch.randn(batch, len(card.mean or IMAGENET_MEAN), *shape, generator=torch.Generator().manual_seed(0))
 
 
 def card_of(model: object) -> Card:

@@ -1,5 +1,8 @@
 """Turn MODEL and its options into a network that carries its preprocessing."""
 
+import math
+import statistics
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -7,13 +10,23 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from slimcut.card import IMAGENET_MEAN, IMAGENET_STD, PIXEL_TYPES, Card, card_of, with_card
+from slimcut.card import (
+    IMAGENET_MEAN,
+    IMAGENET_STD,
+    PIXEL_TYPES,
+    USUAL_SIZE,
+    Card,
+    card_of,
+    example_for,
+    updated,
+    with_card,
+)
 from slimcut.deploy.checkpoint import read_checkpoint
-from slimcut.deploy.store import rebuild, updated
+from slimcut.deploy.store import rebuild
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
 from slimcut.graph.activation import final_activation
-from slimcut.graph.record import record_eval
+from slimcut.graph.record import record, record_eval
 from slimcut.graph.state import copy_with
 from slimcut.graph.trace import owner
 from slimcut.models.factory import from_factory, with_random_weights
@@ -22,8 +35,10 @@ from slimcut.models.lookup import build, is_architecture
 from slimcut.models.weight_files import Weights, choices_for
 from slimcut.models.weights import load_weights, require_finite
 from slimcut.progress import log, progress_bar
+from slimcut.tasks import Task
 
-USUAL_SIZE = 224
+_DENSE_SIZES = {False: 256, True: 512}  # the side of the largest square that is taken unasked, by whether it is trained
+_STRIDE = 32  # that many segmenters need their sides to be multiples of
 
 
 @dataclass(frozen=True)
@@ -32,7 +47,7 @@ class ModelOptions:
     pretrained: bool = False
     weights: Path | None = None
     factory: str | None = None  # the user's class, for a saved file that needs it
-    image_size: int | None = None
+    image_size: int | tuple[int, int] | None = None
     mean: tuple[float, ...] | None = None
     std: tuple[float, ...] | None = None
     resize: str | None = None
@@ -89,8 +104,8 @@ def _from_factory(options: ModelOptions, classes: int | None) -> Opened:
     heads = _last_layers(model, options.image_size) if random else []
     body = {name: each.numel() for name, each in model.named_parameters() if each.ndim > 1 and owner(name) not in heads}
     loaded = 2 * sum(size for name, size in body.items() if name in random) < sum(body.values()) or not random
-    statistics = has_statistics(model)
-    with_card(model, replace(card_of(model), trained=loaded if statistics is None else statistics))
+    used = has_statistics(model)
+    with_card(model, replace(card_of(model), trained=loaded if used is None else used))
     blank_head = loaded and bool(heads) and f"{heads[0]}.weight" in random
     config = vars(model).get("pretrained_cfg")  # timm's; it holds while the user has not trained the network further
     if config and (blank_head or (loaded and is_headless(model))) and len(config["mean"]) == _channels(model):
@@ -101,6 +116,8 @@ def _from_factory(options: ModelOptions, classes: int | None) -> Opened:
 def _with_weights(model: nn.Module, options: ModelOptions, path: Path, head_optional: bool) -> Opened:
     choices = choices_for(model, path.expanduser(), options.weights_key)
     weights = next(iter(choices.values()))
+    if getattr(model, "aux_classifier", True) is None:  # a torchvision segmenter is built without its training head
+        weights = {name: each for name, each in weights.items() if not name.startswith("aux_classifier.")}
     model = _shaped_like(model, weights)
     heads = _last_layers(model, options.image_size or card_of(model).image_size)
     resize_heads(model, {name: len(weights[f"{name}.weight"]) for name in heads if f"{name}.weight" in weights})
@@ -108,7 +125,12 @@ def _with_weights(model: nn.Module, options: ModelOptions, path: Path, head_opti
     load_weights(model, weights, path, [name for name in model.state_dict() if owner(name) in absent])
     require_finite(model, path)
     with_card(model, replace(card_of(model), trained=True))
-    differ = any(not torch.equal(weights[name], each) for other in choices.values() for name, each in other.items())
+    differ = any(
+        not torch.equal(each, other[name])
+        for other in choices.values()
+        for name, each in weights.items()
+        if name in other
+    )
     return Opened(model, bool(heads) and heads[0] in absent, tuple(choices) if differ else ())
 
 
@@ -145,11 +167,12 @@ def has_statistics(model: nn.Module) -> bool | None:
     return any(mean.any() for mean in means) if means else None
 
 
-def _last_layers(model: nn.Module, size: int | None) -> list[str]:
+def _last_layers(model: nn.Module, size: int | tuple[int, int] | None) -> list[str]:
     """The heads, or none if the model runs at no size that can be guessed."""
     for side in () if is_headless(model) else [size] if size else (USUAL_SIZE, 32, 28, 64, 96, 128):
         with suppress(SlimcutError):
-            return find_heads(copy_with(model, {}, share=True), torch.zeros(2, _channels(model), side, side))
+            example = torch.zeros(2, _channels(model), *Card(image_size=side).shape)
+            return find_heads(copy_with(model, {}, share=True), example)
     return []
 
 
@@ -157,13 +180,30 @@ def _channels(model: nn.Module) -> int:
     return 1 if next((layer.in_channels for layer in model.modules() if isinstance(layer, Conv)), 3) == 1 else 3
 
 
-def settle_preprocessing(model: nn.Module, options: ModelOptions, data_size: int | None) -> None:
+def settle_preprocessing(
+    model: nn.Module, options: ModelOptions, task: Task, sides: Sequence[tuple[int, int]] = ()
+) -> None:
     """Flags come first, then what the model says. An untrained model is not tied to a size, so it takes the data's."""
     card = card_of(model)
     size = card.image_size
-    if data_size and not (size and (card.trained or card.classes)):
-        size = min(data_size, size if size and card.architecture else max(size or 0, USUAL_SIZE))
+    stated = size and (card.trained or card.classes)
+    if task.dense and not card.task and (card.resize, card.crop) == ("crop", 1):
+        card = replace(card, resize="stretch")
+    if task.normalisation and not (card.trained and card.mean):
+        card = replace(card, mean=task.normalisation[:1], std=task.normalisation[1:])
+    if sides and not stated and task.dense:
+        width, height = (statistics.median_low(each) for each in zip(*sides, strict=True))
+        scale = min(1, _DENSE_SIZES[card.trained] / math.sqrt(width * height))
+        size = max(1, round(scale * height)), max(1, round(scale * width))
+    elif sides and not stated:
+        usual = max(card.shape) if size else 0
+        size = min(
+            statistics.median_high(map(min, sides)), usual if usual and card.architecture else max(usual, USUAL_SIZE)
+        )
     card = complete(replace(card, image_size=size), options, _channels(model))
+    if task.dense and not stated and not options.image_size and record(model, example_for(card)).error:
+        height, width = (max(1, round(side / _STRIDE)) * _STRIDE for side in card.shape)
+        card = replace(card, image_size=(height, width))
     try:
         record_eval(model, example_for(card))
     except SlimcutError as error:
@@ -189,8 +229,3 @@ def complete(card: Card, options: ModelOptions, channels: int) -> Card:
     if not {len(mean), len(std)} <= {1, channels}:
         raise SlimcutError(f"The model takes {channels}-channel images, so give mean and std that many numbers.")
     return replace(card, mean=mean * (channels // len(mean)), std=std * (channels // len(std)))
-
-
-def example_for(card: Card, batch: int = 2) -> torch.Tensor:
-    size = card.image_size or USUAL_SIZE
-    return torch.randn(batch, len(card.mean or IMAGENET_MEAN), size, size, generator=torch.Generator().manual_seed(0))

@@ -13,7 +13,7 @@ from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.progress import log
-from slimcut.pruning.budget import Amount
+from slimcut.pruning.budget import Amount, Budget
 from slimcut.pruning.request import Request
 from slimcut.training.carrying import layers_of, twin_in
 from slimcut.training.importance import trained_by
@@ -60,7 +60,8 @@ class Slimmer:
         team = ALONE
         if any(isinstance(each, DistributedDataParallel) for each in wrappers):
             team = Team(dist.get_rank(), dist.get_world_size(), str(next(inner.parameters()).device))
-        request = Request(max_size, max_params, max_macs, protect=protect, round_to=round_to)
+        budget = Budget.parse(max_size=max_size, max_params=max_params, max_macs=max_macs)
+        request = Request(budget, protect=protect, round_to=round_to)
         goal = Goal(request, Exporter(inner, example, Target(precision), onnx_optional=True).gauge, unused=unused)
         twins = [twin_in(each, inner) for each in ([] if ema is None else _listed(ema))]
         self._shrinker = Shrinker(model, example, optimisers, goal, twins, team)

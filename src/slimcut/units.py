@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
 from slimcut.errors import SlimcutError
@@ -78,9 +78,9 @@ def parse_share(value: object, name: str) -> float:
 
 
 def parse_points(value: object, name: str) -> float:
-    """Accuracy points: 1.5 and 1.5% are the same."""
+    """Points of a metric: 1.5 and 1.5% are the same."""
     number, unit = _split(value) or (Decimal(0), "")
-    if unit not in ("", "%") or not 0 < number < 100:
+    if unit not in ("", "%") or number <= 0:
         raise SlimcutError(f"Cannot read {name} {value!r}. Give points above 0: 1.0 lets 93% fall to 92%.")
     return float(number)
 
@@ -92,6 +92,18 @@ def parse_duration(value: object, name: str) -> float:
     if text != "0" and not re.fullmatch(f"(?:{part})+", text):
         raise SlimcutError(f"Cannot read {name} {value!r}. Give a time with its unit, such as 90s, 60m or 1h30m.")
     return float(sum(float(number) * _SECONDS[unit] for number, unit in re.findall(part, text)))
+
+
+def parse_image_size(value: object) -> tuple[int, int]:
+    """Height and width."""
+    match = re.fullmatch(r"(\d+)(?:\s*[x\u00d7*, ]\s*(\d+))?\s*(?:px)?", _typed(value))
+    if not match:
+        raise SlimcutError(f"Cannot read the image size {value!r}. Give pixels, as 224, or height x width, as 180x240.")
+    return int(match[1]), int(match[2] or match[1])
+
+
+def format_image_size(size: int | Sequence[int] | None) -> str:
+    return str(size) if isinstance(size, int | None) else "x".join(map(str, size))
 
 
 def _scaled(amount: int, units: tuple[str, ...], round_up: bool) -> str:

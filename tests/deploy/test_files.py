@@ -83,7 +83,7 @@ def test_every_released_version_still_opens(version, resizing):
 def test_the_file_carries_its_card_and_is_byte_stable(saved):
     with safe_open(saved, "pt") as file:
         header = json.loads(file.metadata()["slimcut"])
-    assert (header["format_version"], header["classes"][0], header["image_size"]) == (4, "猫", 32)
+    assert (header["format_version"], header["classes"][0], header["image_size"]) == (5, "猫", 32)
     slimcut.save(slimcut.load(saved), again := saved.with_name("again.safetensors"))
     assert again.read_bytes() == saved.read_bytes()
 
@@ -126,8 +126,8 @@ def test_a_damaged_file_gives_an_error_never_a_model(saved):
 
 
 def test_a_newer_version_says_to_upgrade(saved):
-    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 5})})
-    with pytest.raises(slimcut.SlimcutError, match=r"version 5.*Upgrade"):
+    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 6})})
+    with pytest.raises(slimcut.SlimcutError, match=r"version 6.*Upgrade"):
         slimcut.load(newer)
 
 
@@ -220,6 +220,9 @@ def test_onnx_is_one_file_for_any_batch_with_metadata_and_no_paths(saved, tmp_pa
         "pixel_ranges": {},
         "background": None,
         "activation": None,
+        "task": None,
+        "mask_values": None,
+        "ignore": [],
     }
     images = torch.randn(7, 3, 32, 32)
     torch.testing.assert_close(torch.from_numpy(session.run(None, {"input": images.numpy()})[0]), model(images))

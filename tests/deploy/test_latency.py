@@ -13,7 +13,7 @@ from slimcut.deploy import measure
 from slimcut.deploy.onnx.layer_times import _time, layer_times
 from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.graph.record import record_eval
-from slimcut.workflow import run
+from slimcut.workflow.stages.export import Export
 from tests.conftest import QUICK, SMALL
 from tests.oracles import enliven
 
@@ -113,8 +113,8 @@ def test_training_straight_to_a_latency_budget(cli, clock, folders, tmp_path):
 @pytest.mark.parametrize(("budget", "status"), [("60%", 0), ("15ms", 1)])
 def test_the_budget_is_confirmed_on_the_file(cli, clock, trained_file, folders, tmp_path, monkeypatch, budget, status):
     """The machine becomes far slower after the plan. A share is unaffected, and a time can no longer be met."""
-    deliver = run.deliver
-    monkeypatch.setattr(run, "deliver", lambda *given, **named: clock.update(pace=20) or deliver(*given, **named))
+    run = Export.run
+    monkeypatch.setattr(Export, "run", lambda *given: clock.update(pace=20) or run(*given))
     arguments = ("--data", folders, "--max-latency", budget, "--time", 0, "--out", tmp_path, "--json")
     result = cli("run", trained_file, *arguments, status=status).json
     assert (result["after"]["latency_ms"] <= result["budget"]["latency_ms"]) == result["met"] == (status == 0)
@@ -124,8 +124,8 @@ def test_the_budget_is_confirmed_on_the_file(cli, clock, trained_file, folders, 
 def test_a_file_that_is_a_little_slower_than_planned_is_trimmed(
     cli, clock, trained_file, folders, tmp_path, monkeypatch
 ):
-    deliver = run.deliver
-    monkeypatch.setattr(run, "deliver", lambda *given, **named: clock.update(pace=1.2) or deliver(*given, **named))
+    run = Export.run
+    monkeypatch.setattr(Export, "run", lambda *given: clock.update(pace=1.2) or run(*given))
     arguments = ("--data", folders, "--max-latency", "18ms", "--time", 0, "--out", tmp_path, "--json")
     result = cli("run", trained_file, *arguments).json
     assert result["stages"][-1]["name"] == "trim 1"

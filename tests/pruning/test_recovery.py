@@ -11,6 +11,7 @@ import slimcut
 from slimcut.graph.example import call, tensors_in
 from slimcut.graph.layers import layer_call
 from slimcut.graph.record import record
+from slimcut.pruning.budget import Budget
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.linear.moments import Moments
 from slimcut.pruning.linear.unfolding import Unfolding, rows_at
@@ -266,10 +267,10 @@ def test_a_size_budget_holds_for_the_recovered_model(tmp_path):
 def test_several_cuts_share_one_scoring_pass_and_equal_separate_ones(monkeypatch):
     model, data = enliven(chain(block(16, 16), width=16), pictures(32)), pictures(200)
     alone = slimcut.prune(model, EXAMPLE, max_params="40%", data=data, calibration=150).model
-    pruner = Pruner(model, EXAMPLE, data, 150)
-    pruner.prune(Request(max_params="70%"))
+    pruner = Pruner(model, EXAMPLE, lambda: Calibration(data, EXAMPLE, 150))
+    pruner.prune(Request(Budget.parse(max_params="70%")))
     monkeypatch.setattr("slimcut.pruning.score.reconstruction._observe", None)
-    assert torch.equal(pruner.prune(Request(max_params="40%")).model(EXAMPLE), alone(EXAMPLE))
+    assert torch.equal(pruner.prune(Request(Budget.parse(max_params="40%"))).model(EXAMPLE), alone(EXAMPLE))
 
 
 @pytest.mark.parametrize(
@@ -325,7 +326,7 @@ def test_dead_channels_do_not_make_the_live_ones_beside_them_look_free():
     model = enliven(model, pictures(64))
     with torch.no_grad():
         model[1][1].weight[:40] *= 1e-5  # as sparse training leaves them
-    pruner = Pruner(model, EXAMPLE, pictures(512))
+    pruner = Pruner(model, EXAMPLE, lambda: Calibration(pictures(512), EXAMPLE))
     scores = pruner.scores(Request(ratio=0.5))
     first, last = (sorted(scores[pruner.graph.producers[name]])[-5] for name in ("0.0", "1.0"))
     assert first / 100 < last < 100 * first

@@ -135,6 +135,14 @@ def test_a_run_folder_that_recorded_less_still_gets_a_report(cli, tmp_path):
     assert {path.stem for path in (out / "plots").iterdir()} == {"stages", "curves", "widths"}
 
 
+@pytest.mark.parametrize(("name", "table", "plots"), [("run", "classes.csv", 6), ("sweep", "sweep.csv", 6)])
+def test_a_released_folder_opens_whole(cli, tmp_path, name, table, plots):
+    old = FIXTURES / "a04811c" / name
+    cli("report", out := shutil.copytree(old, tmp_path / "out"))
+    assert (out / table).read_bytes() == (old / table).read_bytes()
+    assert len(list((out / "plots").iterdir())) == plots
+
+
 @pytest.mark.parametrize(("text", "message"), [(None, "has no result.json"), ("{", "damaged"), ("[]", "not that of")])
 def test_a_folder_without_a_result_is_explained(cli, out, text, message):
     (out / "result.json").write_text(text) if text else (out / "result.json").unlink()
@@ -151,9 +159,13 @@ def test_a_folder_without_a_result_is_explained(cli, out, text, message):
     ],
 )
 def test_advice_follows_from_the_figures(out, change, phrase):
-    run = read_run(out)
-    run.before.update(accuracy=1, latency_ms=1, right_by_class=[40] * 3)
-    run.after.update(accuracy=1, latency_ms=1e-3, right_by_class=[40] * 3)
-    assert phrase not in " ".join(advice(run))
-    run.after.update(change)
-    assert phrase in " ".join(advice(run))
+    def advised(after):
+        def both(result):
+            result["before"].update(accuracy=1, latency_ms=1, right_by_class=[40] * 3)
+            result["after"].update({"accuracy": 1, "latency_ms": 1e-3, "right_by_class": [40] * 3} | after)
+
+        edit(out, both)
+        return " ".join(advice(read_run(out)))
+
+    assert phrase not in advised({})
+    assert phrase in advised(change)

@@ -10,31 +10,24 @@ import torch.nn.functional as F
 from torch import nn
 
 import slimcut
-from slimcut.card import Card
-from slimcut.data.batches import Batches
-from slimcut.data.sources import open_data
+from slimcut.pruning.budget import Budget
 from slimcut.pruning.request import Request
-from slimcut.training.loop import Task, train
+from slimcut.training.loop import Course
 from slimcut.training.optimisers import orthogonalised
 from slimcut.training.shrinking import Goal
 from slimcut.training.small_maps import SmallMaps, convolve
 from slimcut.workflow.recipe import load_recipe
+from tests.conftest import train
 from tests.patterns import Flatten
 
-CPU = torch.device("cpu")
 CLASSIC = load_recipe("vgg-cifar10", {})
 PLAIN = replace(CLASSIC.train, epochs=1, max_epochs=1, milestones=(), l1=0.0, l1_after=0, flip=False, shift=0)
-
-
-@pytest.fixture(scope="module")
-def data(folders):
-    return Batches(open_data(str(folders)).train, Card(image_size=16, mean=(0.3,) * 3, std=(0.3,) * 3))
 
 
 def trained(model, data, schedule=PLAIN, seconds=None, **changes):
     model = copy.deepcopy(model)
     torch.manual_seed(0)
-    return model, train(model, data, lambda _: 0.0, Task(replace(schedule, **changes), seconds=seconds), CPU)[0]
+    return model, train(model, data, Course(replace(schedule, **changes), seconds=seconds))
 
 
 def test_the_penalty_pulls_every_gamma_whatever_its_name_and_nothing_else(data):
@@ -61,10 +54,10 @@ def test_mixed_precision_trains_and_shrinks(data, monkeypatch, half):
     model, types = slimcut.create_model("vgg:8,M,16"), set()
     model.classifier.register_forward_hook(lambda _, __, output: types.add(output.dtype))
     schedule = replace(load_recipe(None, {}).train, epochs=3, batch_size=16, l1=0.0)
-    history = train(model, data, lambda _: 0.0, Task(schedule, goal=Goal(Request(max_params=1200))), CPU)[0]
+    history = train(model, data, Course(schedule, goal=Goal(Request(Budget.parse(max_params=1200)))))
     assert half in types
     assert history[-1].params <= 1200
-    assert history[-1].train_accuracy > 0.8
+    assert history[-1].train_score > 0.8
 
 
 @pytest.mark.parametrize("shape", [(16, 144), (96, 16), (1, 27)])
@@ -163,7 +156,7 @@ def test_the_schedule_runs_to_its_end_when_time_is_the_limit(data, monkeypatch):
 
 def test_a_model_that_views_its_feature_maps_trains(data):
     history = trained(Flatten(lambda x: x.view(len(x), -1)), data, epochs=3, batch_size=16, lr=0.02)[1]
-    assert history[-1].train_accuracy > 0.8
+    assert history[-1].train_score > 0.8
 
 
 def test_distilling_faint_feature_maps_does_not_diverge(data):
@@ -177,9 +170,9 @@ def test_distilling_faint_feature_maps_does_not_diverge(data):
     student.features[5].weight.data *= 0.5  # so that there is something to learn
     student.classifier.weight.data *= 0.05
     schedule = replace(PLAIN, epochs=3, batch_size=16, lr=0.003, distill=0.5)
-    history = train(student, data, lambda _: 0.0, Task(schedule, teacher=teacher), CPU)[0]
+    history = train(student, data, Course(schedule, teacher=teacher))
     assert history[-1].loss < history[0].loss
-    assert history[-1].train_accuracy > 0.8
+    assert history[-1].train_score > 0.8
 
 
 def test_divergence_stops_with_its_cause(data):

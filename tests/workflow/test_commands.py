@@ -64,7 +64,9 @@ def test_an_untrained_model_shrinks_to_its_budget_as_it_trains(cli, folders, tmp
     arguments = (*budget, *QUICK, "--optimizer", optimizer, "--out", tmp_path, "--json")
     result = cli("run", SMALL, "--data", folders, *arguments).json
     [(metric, limit)] = result["budget"].items()
-    assert 0.97 * limit <= result["after"][metric] <= limit
+    load = result["after"][metric] / limit
+    assert 0.95 < load <= 1  # at this size one channel can be over 3% of the budget, and then a warning must say so
+    assert (load < 0.97) == any("No cut lands closer" in warning for warning in result["warnings"])
     assert result["after"]["bytes"] == max(path.stat().st_size for path in tmp_path.glob("model.*"))
     assert result["after"]["accuracy"] == onnx_accuracy(tmp_path / "model.onnx", folders / "test")[0] > 0.9
     [stage] = result["stages"]
@@ -118,8 +120,10 @@ def test_stages_chain_on_the_users_own_class(cli, folders, factory, tmp_path):
 
 
 def test_the_classic_recipe_with_shortened_epochs(cli, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.workflow.fitting.unless_worse", lambda *all: all[-1])  # two steps may well be worse
-    monkeypatch.setattr("slimcut.workflow.run._ruin", lambda *_: None)
+    monkeypatch.setattr(
+        "slimcut.workflow.runner.Runner._unless_worse", lambda *all: all[-1]
+    )  # two steps may well be worse
+    monkeypatch.setattr("slimcut.workflow.stages.export.ruin", lambda *_: None)
     arguments = ("--recipe", "vgg-cifar10", "--epochs", 2, "--finetune-epochs", 1, "--out", tmp_path, "--json")
     result = cli("run", "vgg11-slim", "--data", folders, *arguments).json
     widths = list(result["stages"][1]["widths"].values())[:-1]
@@ -156,7 +160,7 @@ def test_rounds_stop_at_the_floor_with_the_last_model_above_it(cli, finished, fo
 
 
 def test_a_short_clock_starts_an_untrained_network_narrow(cli, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.workflow.clock.seconds_per_epoch", lambda *_: 5.0)
+    monkeypatch.setattr("slimcut.workflow.speeds.seconds_per_epoch", lambda *_: 5.0)
     result = cli(
         "run", "vgg11-slim", "--data", folders, "--max-params", "1%", "--time", "15s", "--out", tmp_path, "--json"
     )
@@ -167,7 +171,7 @@ def test_a_short_clock_starts_an_untrained_network_narrow(cli, folders, tmp_path
 
 
 def test_a_short_clock_gives_a_trained_model_only_fine_tuning(cli, finished, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.workflow.clock.seconds_per_epoch", lambda *_: 10.0)
+    monkeypatch.setattr("slimcut.workflow.speeds.seconds_per_epoch", lambda *_: 10.0)
     arguments = (
         "--data",
         folders,

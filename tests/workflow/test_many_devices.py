@@ -8,8 +8,9 @@ import sys
 import pytest
 
 from slimcut.pruning.costs import count_params
-from slimcut.workflow.journal import Journal
+from slimcut.workflow.rundir.journal import Journal
 from tests.conftest import QUICK, ROOT, SMALL, fail_after
+from tests.shapes import VOID, write_masks
 from tests.test_slimmer import chain
 
 
@@ -51,3 +52,13 @@ def test_a_slimmer_keeps_the_users_own_ranks_in_step(tmp_path):
     _, first, second = torchrun(tmp_path)
     assert first == second
     assert 0.97 * 0.6 <= first["params"] / count_params(chain()) <= 0.6
+
+
+def test_ranks_train_a_segmenter_together(tmp_path):
+    data = write_masks(tmp_path / "data", {"train": 96, "val": 9, "test": 8})
+    arguments = ("--data", data, "--ignore", VOID, "--max-params", "70%", "--epochs", 4, "--finetune-epochs", 2)
+    printed, first, second = torchrun(tmp_path, "run", "unet:16,24", *arguments, "--json", "--out", tmp_path / "out")
+    after = json.loads(printed)["after"]
+    assert first["stages"] == second["stages"]
+    assert first["stages"][0]["epochs"][-1][2] == pytest.approx(after["val_score"], abs=1e-3)
+    assert after["score"] > 0.7

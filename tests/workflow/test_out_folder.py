@@ -10,7 +10,8 @@ from filelock import FileLock
 from PIL import Image
 from safetensors.torch import save_file
 
-from slimcut.workflow import finishing, stages
+from slimcut.workflow.commands import run
+from slimcut.workflow.stages import conclude
 from tests.conftest import SMALL, fail_after
 from tests.workflow.test_commands import FACTORY
 
@@ -65,8 +66,8 @@ def test_no_command_writes_where_another_is_working(cli, folders, trained_file, 
 
 
 def test_a_run_that_finishes_while_another_starts_up_is_not_lost(cli, finished, folders, tmp_path, monkeypatch):
-    begin = stages.begin
-    monkeypatch.setattr(stages, "begin", lambda job: (shutil.copytree(finished[0], tmp_path / "out"), begin(job)))
+    begin = run.claim
+    monkeypatch.setattr(run, "claim", lambda *all: (shutil.copytree(finished[0], tmp_path / "out"), begin(*all)))
     message = cli("prune", SMALL, "--data", folders, "--ratio", 0.5, "--out", tmp_path / "out", status=2).stderr
     assert "exists already" in message
     assert (tmp_path / "out" / "model.onnx").read_bytes() == (finished[0] / "model.onnx").read_bytes()
@@ -76,7 +77,7 @@ def test_an_earlier_run_stays_whole_until_the_new_one_has_finished(cli, trained_
     before = files_in(out)
     command = ("run", trained_file, "--data", folders, "--ratio", 0.2, "--time", 0, "--out", out, "--overwrite")
     with monkeypatch.context() as patch:
-        fail_after(patch, finishing, "write_report", 0, OSError("the disk is full"))
+        fail_after(patch, conclude, "write_report", 0, OSError("the disk is full"))
         cli(*command, status=2)
     assert before.items() <= files_in(out).items()
     result = cli(*command, "--json").json

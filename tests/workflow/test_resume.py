@@ -10,6 +10,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from itertools import count, pairwise
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -18,26 +19,23 @@ from filelock import FileLock
 from torch import nn
 
 import slimcut
-import slimcut.workflow.finishing
-from slimcut.card import Card
-from slimcut.data.batches import Batches
-from slimcut.data.sources import open_data
+from slimcut.pruning.budget import Budget
 from slimcut.pruning.request import Request
 from slimcut.training import loop
 from slimcut.training.packing import pack, unpack
 from slimcut.training.shrinking import Goal
 from slimcut.training.stepper import Stepper
-from slimcut.workflow.journal import Journal
 from slimcut.workflow.recipe import load_recipe
-from tests.conftest import FIXTURES, QUICK, SMALL, fail_after
+from slimcut.workflow.rundir.journal import Journal
+from slimcut.workflow.stages import export
+from tests.conftest import FIXTURES, QUICK, SMALL, fail_after, train
 
-CPU = torch.device("cpu")
 SCHEDULE = replace(load_recipe(None, {}).train, epochs=3, batch_size=32, l1=0.0)
 KILLED_AT_STEP = """
 import math, os, signal, sys, torch
 from slimcut.cli.app import main
 from slimcut.training import loop
-from slimcut.workflow.journal import Journal
+from slimcut.workflow.rundir.journal import Journal
 
 loop.CHECKPOINT_SECONDS, loop._CHECKPOINT_SHARE = 0, math.inf
 threads, step, number = (int(sys.argv.pop(1)) for _ in range(3))
@@ -55,11 +53,6 @@ main()
 """
 
 
-@pytest.fixture(scope="module")
-def data(folders):
-    return Batches(open_data(str(folders)).train, Card(image_size=16, mean=(0.3,) * 3, std=(0.3,) * 3))
-
-
 def checkpoint_in(out):
     return unpack((out / "resume" / "training.safetensors").read_bytes())["state"]
 
@@ -67,12 +60,12 @@ def checkpoint_in(out):
 @pytest.mark.parametrize("optimizer", ["muon", "adamw"])
 def test_training_resumes_to_the_same_weights_from_any_step(data, every_step, optimizer):
     start = nn.Sequential(slimcut.create_model("vgg:16,M,32"), nn.Dropout(0.1))
-    task = loop.Task(replace(SCHEDULE, optimizer=optimizer), goal=Goal(Request(max_params="60%")))
+    task = loop.Course(replace(SCHEDULE, optimizer=optimizer), goal=Goal(Request(Budget.parse(max_params="60%"))))
     model, kept = copy.deepcopy(start), []
-    history = loop.train(model, data, lambda _: 0.0, task, CPU, keep=lambda state: kept.append(pack(state)))[0]
+    history = train(model, data, task, keep=lambda state: kept.append(pack(state)))
     for step in (1, 5, 9, 13, 26):  # before the first cut, in mid-phase, at an epoch's end, and after the last cut
         again = copy.deepcopy(start)
-        epochs = loop.train(again, data, lambda _: 0.0, replace(task, resume=unpack(kept[step - 1])), CPU)[0]
+        epochs = train(again, data, replace(task, resume=unpack(kept[step - 1])))
         torch.testing.assert_close(again.state_dict(), model.state_dict(), atol=0, rtol=0)
         assert [each.loss for each in epochs] == [each.loss for each in history]
 
@@ -88,15 +81,9 @@ def test_checkpoints_are_30_seconds_apart_unless_that_costs_2_percent(data, monk
     step = Stepper.step
     monkeypatch.setattr(Stepper, "step", lambda *arguments: step(*arguments) + spend(4))
     monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    task = loop.Task(replace(SCHEDULE, epochs=10))
-    loop.train(
-        slimcut.create_model("vgg:4"),
-        data,
-        lambda _: spend(5),
-        task,
-        CPU,
-        keep=lambda _: times.append(clock.now) or spend(cost),
-    )
+    task = loop.Course(replace(SCHEDULE, epochs=10))
+    monkeypatch.setattr(loop, "validate", lambda *_: spend(5))
+    train(slimcut.create_model("vgg:4"), data, task, keep=lambda _: times.append(clock.now) or spend(cost))
     assert len(times) > 2
     assert all(gaps[0] <= later - earlier <= gaps[1] for earlier, later in pairwise(times))
 
@@ -124,7 +111,7 @@ def test_every_stage_resumes_and_none_is_done_twice(cli, folders, tmp_path, monk
         (Stepper, "step", 14),  # in sparse training, after four steps for timing
         (slimcut.pruning.pruner.Pruner, "prune", 0),
         (Stepper, "step", 3),  # in the first fine-tuning
-        (slimcut.workflow.finishing, "with_latencies", 0),
+        (export, "timed", 0),
     ]
     for stop in stops:
         with monkeypatch.context() as patch:
@@ -215,3 +202,24 @@ def test_a_run_that_was_interrupted_under_journal_version_1_goes_on(cli, tmp_pat
     assert [stage["name"] for stage in output.json["stages"]] == ["sparse training", "cut 1", "fine-tune 1"]
     assert output.json["stages"][-1]["batch_size"] == 128
     assert not (out / "resume").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "goes_on", "not_again"),
+    [
+        ("narrow", "slimming goes on from 29%", "timing training"),
+        ("drop", "fine-tune goes on from", "trial 1: choosing"),
+    ],
+)
+def test_so_does_a_narrow_start_and_a_search(cli, tmp_path, monkeypatch, name, goes_on, not_again):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "a04811c", tmp_path / "old"))
+    output = cli(*json.loads(Path(name, "config.json").read_text())["arguments"], "--json")
+    assert goes_on in output.stderr
+    assert not_again not in output.stderr
+    assert output.json["after"]["params"] < output.json["before"]["params"]
+
+
+def test_the_journal_is_filed_under_identifiers(unfinished):
+    record = json.loads((unfinished[2] / "resume" / "run.json").read_text())
+    assert list(record["allotments"]) == ["sparse"]
+    assert all(key.isidentifier() for key in record)

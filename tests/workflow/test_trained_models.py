@@ -14,9 +14,12 @@ from benchmarks.vgg_cifar10 import onnx_accuracy
 from slimcut.card import card_of
 from slimcut.data.batches import Mixed
 from slimcut.loading import ModelOptions, open_model
-from slimcut.workflow.matching import match_head
-from slimcut.workflow.noise import drop_bound, fewest_images
-from slimcut.workflow.sweep import acceptance
+from slimcut.metric import ACCURACY
+from slimcut.result import Figures
+from slimcut.tasks import Classify
+from slimcut.tasks.noise import drop_bound, fewest_images
+from slimcut.workflow.inputs.matching import match_head
+from slimcut.workflow.stages.sweep import acceptance
 from tests.conftest import SMALL
 
 DEEP = ("--max-params", "10%")
@@ -75,7 +78,7 @@ def test_fine_tuning_follows_the_teacher_and_keeps_a_better_start(cli, refitted,
 
 
 def test_forgetting_held_out_training_images_does_not_undo_fine_tuning(cli, refitted, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.workflow.workers.validation_accuracy", lambda *_: 0.5)
+    monkeypatch.setattr("slimcut.training.loop.validate", lambda *_: 0.5)
     arguments = ("--data", folders, "--epochs", 1, "--json")
     assert cli("finetune", refitted, *arguments, "--out", tmp_path / "a").json["stages"][0]["kept"]
     wrecked = cli("finetune", refitted, *arguments, "--lr", 30, "--distill", 0, "--out", tmp_path / "b").json
@@ -128,7 +131,7 @@ def test_wordnet_folders_keep_their_rows_of_an_imagenet_classifier(classes, rows
     model.classifier.bias.data.normal_()
     images = torch.randn(2, 3, 64, 64)
     scores = model(images)
-    assert match_head(model, classes) == (rows is None)
+    assert match_head(model, Classify(), classes) == (rows is None)
     assert card_of(model).classes == classes
     if rows:
         slimcut.save(model, tmp_path / "m.safetensors")
@@ -179,8 +182,11 @@ def test_a_bad_sweep_is_refused(cli, folders, tmp_path, arguments, message):
 
 def test_the_acceptance_test():
     def verdicts(*levels):
-        rows = [dict(zip(("level", "points_lost", "params"), each, strict=True)) for each in ((0, 0, 100), *levels)]
-        return [check["passed"] for check in acceptance(rows)]
+        rows = [
+            Figures(level=level, score=0.9 - lost / 100, params=params, macs=1, bytes=1, latency_ms=1)
+            for level, lost, params in ((0, 0, 100), *levels)
+        ]
+        return [check.passed for check in acceptance(rows, ACCURACY)]
 
     assert verdicts((0.3, 1.9, 70), (0.5, 4.9, 50), (0.7, 80, 30)) == [True, True, True]
     assert verdicts((0.3, 2.0, 70), (0.5, 5.0, 70)) == [False, False, False]
@@ -236,7 +242,7 @@ def test_the_fewest_images_are_just_enough():
 def test_a_new_head_with_many_labels_learns_from_them_alone(
     cli, trained_file, folders, tmp_path, monkeypatch, per_class, distilled
 ):
-    monkeypatch.setattr("slimcut.workflow.fitting._MANY_LABELS", per_class)  # there are 90
+    monkeypatch.setattr("slimcut.workflow.stages.finetune._MANY_LABELS", per_class)  # there are 90
     weights = {name: each for name, each in slimcut.load(trained_file).state_dict().items() if "classifier" not in name}
     torch.save(weights, tmp_path / "headless.pt")
     given = (SMALL, "--weights", tmp_path / "headless.pt", "--image-size", 16, "--data", folders, "--ratio", 0.3)

@@ -1,5 +1,6 @@
 """No run ends silently worse: harmful stages go, and the verdict says what was lost."""
 
+import copy
 import json
 import logging
 import shutil
@@ -14,10 +15,11 @@ from PIL import Image, ImageDraw
 import slimcut
 from slimcut import progress
 from slimcut.report.verdict import verdict
-from slimcut.training.augmentation import surviving
-from slimcut.workflow import drop
+from slimcut.result import read_result
+from slimcut.tasks.noise import near_chance
+from slimcut.tasks.symmetries import surviving
 from slimcut.workflow.recipe import load_recipe
-from slimcut.workflow.scoring import near_chance
+from slimcut.workflow.stages.cut import Cut
 from tests.conftest import SMALL
 
 RUINOUS = ("--max-params", "3%", "--criterion", "norm", "--recovery", "none", "--time", 0)
@@ -40,8 +42,10 @@ def test_the_users_own_floor_replaces_that_rule(cli, trained_file, folders, tmp_
 @pytest.mark.parametrize(
     ("after", "line"), [(0.88, "Done"), (0.875, "Done, but accuracy fell by 2.5 points, from 90.0% to 87.5%")]
 )
-def test_a_loss_of_over_two_points_stands_in_the_verdict(after, line):
-    assert verdict({"met": True, "before": {"accuracy": 0.9}, "after": {"accuracy": after}}) == line
+def test_a_loss_of_over_two_points_stands_in_the_verdict(finished, after, line):
+    result = copy.deepcopy(finished[1].json) | {"budget": {}}
+    result["before"]["accuracy"], result["after"]["accuracy"] = 0.9, after
+    assert verdict(read_result(result)) == line
 
 
 @pytest.mark.parametrize(
@@ -70,24 +74,24 @@ def test_sparse_training_that_loses_accuracy_is_not_kept(cli, trained_file, fold
 
 
 def test_max_drop_counts_from_the_model_as_given(cli, trained_file, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.workflow.sparsifying.unless_worse", lambda *all: all[-1])
+    monkeypatch.setattr("slimcut.workflow.runner.Runner._unless_worse", lambda *all: all[-1])
     output = cli("run", trained_file, "--data", folders, "--max-drop", 10, *WRECKING, "--out", tmp_path, status=1)
     assert "No cut can be shown to lose at most 10 points" in output.stderr
 
 
 def test_max_drop_does_not_give_up_a_rare_class(cli, trained_file, folders, tmp_path, monkeypatch):
-    data, cut = shutil.copytree(folders, tmp_path / "data"), drop.cut
+    data, cut = shutil.copytree(folders, tmp_path / "data"), Cut.make
     for split, count in (("train", 10), ("test", 4)):
         for path in sorted((data / split / "Bag").iterdir())[count:]:
             path.unlink()
 
     def forgetful(*arguments):
         """As deep cuts are."""
-        stage = cut(*arguments)
-        stage.model.classifier.bias.data[0] -= 99 * (sum(each.numel() for each in stage.model.parameters()) < 5000)
-        return stage
+        model, made = cut(*arguments)
+        model.classifier.bias.data[0] -= 99 * (sum(each.numel() for each in model.parameters()) < 5000)
+        return model, made
 
-    monkeypatch.setattr(drop, "cut", forgetful)
+    monkeypatch.setattr(Cut, "make", forgetful)
     result = cli(
         "run", trained_file, "--data", data, "--max-drop", 20, "--time", 0, "--out", tmp_path / "out", "--json"
     ).json

@@ -4,23 +4,29 @@ import json
 import logging
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from importlib import import_module
+from inspect import Signature, signature
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from slimcut import result as results
 from slimcut.cli import display
 from slimcut.cli import options as o
 from slimcut.errors import NotMetError, SlimcutError, first_line, is_out_of_memory
 from slimcut.progress import console, log, progress_bar, say
+from slimcut.units import parse_image_size
 
 if TYPE_CHECKING:
+    import torch
+
     from slimcut.deploy.target import Target
     from slimcut.loading import ModelOptions
+    from slimcut.workflow.config import DataOptions
 
 NOT_MET, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _DEMO_MODEL = "vgg:16,M,32,M,64,64,M,128"
@@ -39,12 +45,7 @@ class _Stderr(logging.Handler):
         say("Warning: " * warning + record.getMessage(), "yellow" if warning else None)
 
 
-def _execute(
-    work: Callable[[], Mapping[str, Any]],
-    show: Callable[[Mapping[str, Any]], None],
-    as_json: bool,
-    is_job: bool = False,
-) -> None:
+def _execute(work: Callable[[], Any], show: Callable[[Any], None], as_json: bool, is_job: bool = False) -> None:
     """Under torchrun, the ranks after 0 take part only in a job, and say nothing but errors."""
     leads = os.environ.get("WORLD_SIZE", "1") == "1" or os.environ.get("RANK", "0") == "0"
     if not leads and not is_job:
@@ -57,7 +58,7 @@ def _execute(
     console.file = sys.stderr  # as it is now: progress goes on while an export's own output is silenced
     try:
         with progress_bar("loading PyTorch"):
-            import_module("slimcut.workflow.commands")
+            import_module("slimcut.workflow.commands.run")
         with redirect_stdout(sys.stderr), progress_bar("working"):  # a model that prints must not spoil the JSON
             result = work()
     except (SlimcutError, OSError) as error:
@@ -77,19 +78,42 @@ def _execute(
     if not leads:
         return
     if as_json:
-        print(json.dumps(result))
+        print(json.dumps(results.as_json(result)))
     else:
         show(result)
-    raise typer.Exit(NOT_MET if result.get("failure") else 0)
+    raise typer.Exit(NOT_MET if getattr(result, "failure", None) else 0)
 
 
-def _model_options(given: dict[str, Any]) -> "ModelOptions":
+def _command(options: str, name: str | None = None) -> Callable[[Callable[..., None]], None]:
+    """Register a function that takes its arguments by name, and these options and --json as keywords."""
+
+    def register(function: Callable[..., None]) -> None:
+        *arguments, _ = signature(function).parameters.values()
+        parameters = [*arguments, *o.parameters(f"{options} as_json")]
+        function.__signature__ = Signature(parameters)  # type: ignore[attr-defined]
+        function.__annotations__ = {each.name: each.annotation for each in parameters}
+        app.command(name)(function)
+
+    return register
+
+
+def _model(name: str, given: dict[str, Any]) -> "ModelOptions":
     from slimcut.loading import ModelOptions
 
-    keys = ("pretrained", "weights", "weights_key", "factory", "image_size", "resize", "crop")
-    plain = {key: given[key] for key in keys if key in given}
-    plain |= {key: o.numbers(given.get(key), f"--{key.replace('_', '-')}") for key in ("mean", "std", "pixel_range")}
-    return ModelOptions(given["model"], classes=o.class_names(given.get("classes")), **plain)
+    plain = {key: given[key] for key in o.MODEL.split() if given.get(key) is not None}
+    readers = {"image_size": lambda text, _: parse_image_size(text), "classes": lambda text, _: o.class_names(text)}
+    for key in plain.keys() & {*readers, "mean", "std", "pixel_range"}:
+        plain[key] = readers.get(key, o.numbers)(plain[key], f"--{key.replace('_', '-')}")
+    return ModelOptions(name, **plain)
+
+
+def _data(given: dict[str, Any]) -> "DataOptions":
+    from slimcut.workflow.config import DataOptions
+
+    columns = o.items(given.get("columns"))
+    return DataOptions(
+        given["data"], given.get("task"), o.mask_values(given.get("ignore")), tuple(columns) if columns else None
+    )
 
 
 def _target(given: dict[str, Any]) -> "Target":
@@ -98,200 +122,134 @@ def _target(given: dict[str, Any]) -> "Target":
     return Target(**o.deploy_flags(given))
 
 
+def _device(given: dict[str, Any]) -> "torch.device":
+    from slimcut.devices import choose_device
+
+    return choose_device(given["device"])
+
+
 def _run_job(command: str, given: dict[str, Any], **fixed: Any) -> None:
     started, arguments = monotonic(), o.command_line(command, given)
     given = {**given, **fixed}
 
-    def work() -> dict[str, Any]:
-        from slimcut.workflow.commands import carry_out
-        from slimcut.workflow.job import Order
+    def work() -> object:
+        from slimcut.workflow.commands.run import carry_out
+        from slimcut.workflow.config import Config
 
-        flags = o.recipe_flags(command, given)
-        settings = {key: given[key] for key in ("data", "out", "recipe", "seed", "overwrite")}
-        settings |= {"teacher": given.get("teacher"), "arguments": arguments, "started": started}
-        order = Order(command, _model_options(given), flags=flags, **settings)
-        return carry_out(order)
+        plain = {
+            key: given[key]
+            for key in ("out", "recipe", "seed", "overwrite", "teacher", "device", "dry_run")
+            if key in given
+        }
+        flags, inputs = o.recipe_flags(command, given), (_model(given["model"], given), _data(given))
+        return carry_out(Config(command, *inputs, flags=flags, arguments=arguments, started=started, **plain))
 
-    show = display.show_sweep if command == "sweep" else display.show_comparison
-    _execute(work, show, given["as_json"], is_job=True)
+    _execute(work, display.show_result, given["as_json"], is_job=True)
 
 
-@app.command()
-def demo(out: o.Out = Path("slimcut-demo"), overwrite: o.Overwrite = False, as_json: o.Json = False) -> None:
+@_command("out.demo device overwrite")
+def demo(**given: Any) -> None:
     """Slim a small network on a bundled Fashion-MNIST sample. Needs no download."""
-    _run_job("demo", locals(), model=_DEMO_MODEL, data="fashion-mnist-sample", recipe="demo", seed=0)
+    _run_job("demo", given, model=_DEMO_MODEL, data="fashion-mnist-sample", recipe="demo")
 
 
-# fmt: off
-@app.command()
-def run(
-    model: o.Model, data: o.Data, out: o.Out,
-    max_size: o.MaxSize = None, max_params: o.MaxParams = None, max_macs: o.MaxMacs = None,
-    max_latency: o.MaxLatency = None, max_drop: o.MaxDrop = None,
-    ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
-    protect: o.Protect = None, round_to: o.RoundTo = None, rounds: o.Rounds = None, min_accuracy: o.MinAccuracy = None,
-    criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
-    time: o.Time = None, epochs: o.Epochs = None, finetune_epochs: o.FinetuneEpochs = None,
-    lr: o.Lr = None, finetune_lr: o.FinetuneLr = None, batch_size: o.BatchSize = None,
-    optimizer: o.Optimizer = None, shrink: o.Shrink = None,
-    l1: o.L1 = None, freeze: o.Freeze = None, distill: o.Distill = None,
-    precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
-    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
-    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
-    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
-    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
-) -> None:
+@_command(
+    f"data out {o.AMOUNT} rounds min_accuracy {o.METHOD} time epochs finetune_epochs lr finetune_lr batch_size "
+    f"optimizer shrink l1 freeze distill {o.DEPLOYMENT} {o.RUN}"
+)
+def run(model: o.Model, **given: Any) -> None:
     """Train or cut a model to a budget, export it, and measure before and after."""
-    _run_job("run", locals())
+    _run_job("run", {"model": model, **given})
 
 
-@app.command()
-def sweep(
-    model: o.Model, data: o.Data, out: o.Out,
-    remove_params: o.RemoveParams = None, remove_channels: o.RemoveChannels = None,
-    scope: o.Scope = None, protect: o.Protect = None, round_to: o.RoundTo = None,
-    criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
-    time: o.SweepTime = None, epochs: o.Epochs = None, batch_size: o.BatchSize = None,
-    precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
-    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
-    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
-    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
-    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
-) -> None:
-    """Cut a trained model at several levels, and compare accuracy against compression."""
-    _run_job("sweep", locals())
+@_command(f"data out remove_params remove_channels {o.METHOD} time.sweep epochs batch_size {o.DEPLOYMENT} {o.RUN}")
+def sweep(model: o.Model, **given: Any) -> None:
+    """Cut a trained model at several levels, and compare their scores against compression."""
+    _run_job("sweep", {"model": model, **given})
 
 
-@app.command()
-def train(
-    model: o.Model, data: o.Data, out: o.OutOrFile,
-    time: o.Time = None, epochs: o.Epochs = None, lr: o.Lr = None, batch_size: o.BatchSize = None, l1: o.L1 = None,
-    optimizer: o.Optimizer = None,
-    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
-    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
-    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
-) -> None:
+@_command(f"data out.file time epochs lr batch_size l1 optimizer {o.RUN}")
+def train(model: o.Model, **given: Any) -> None:
     """Train with an L1 penalty on every BatchNorm scale."""
-    _run_job("train", locals())
+    _run_job("train", {"model": model, **given})
 
 
-@app.command()
-def prune(
-    model: o.Model, data: o.Data, out: o.OutOrFile,
-    max_size: o.MaxSize = None, max_params: o.MaxParams = None, max_macs: o.MaxMacs = None,
-    max_latency: o.MaxLatency = None, max_drop: o.MaxDrop = None,
-    ratio: o.Ratio = None, scope: o.Scope = None, threshold: o.Threshold = None,
-    protect: o.Protect = None, round_to: o.RoundTo = None,
-    criterion: o.Criterion = None, recovery: o.Recovery = None, calibration: o.Calibration = None,
-    precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
-    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
-    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
-    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
-    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
-) -> None:
+@_command(f"data out.file {o.AMOUNT} {o.METHOD} {o.DEPLOYMENT} {o.RUN}")
+def prune(model: o.Model, **given: Any) -> None:
     """Cut channels and refit what remains, with no training."""
-    _run_job("prune", locals())
+    _run_job("prune", {"model": model, **given})
 
 
-@app.command()
-def finetune(
-    model: o.Model, data: o.Data, out: o.OutOrFile,
-    time: o.Time = None, epochs: o.Epochs = None, lr: o.Lr = None, batch_size: o.BatchSize = None,
-    freeze: o.Freeze = None, distill: o.Distill = None, teacher: o.Teacher = None, optimizer: o.Optimizer = None,
-    precision: o.Precision = None, keep_float: o.KeepFloat = None,
-    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
-    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
-    recipe: o.Recipe = None, seed: o.Seed = 0, overwrite: o.Overwrite = False, as_json: o.Json = False,
-) -> None:
+@_command(f"data out.file time epochs lr batch_size freeze distill teacher optimizer precision keep_float {o.RUN}")
+def finetune(model: o.Model, **given: Any) -> None:
     """Train a cut model at a lower rate, distilling from the unpruned one."""
-    _run_job("finetune", locals())
+    _run_job("finetune", {"model": model, **given})
 
 
-@app.command()
-def export(
-    model: o.Model, out: o.OutOrFile,
-    data: Annotated[str | None, typer.Option(metavar="DIR", help="Calibrate, check and score on these images.")] = None,
-    precision: o.Precision = None, symmetric: o.Symmetric = None, keep_float: o.KeepFloat = None,
-    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
-    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
-    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
-    overwrite: o.Overwrite = False, as_json: o.Json = False,
-) -> None:
+@_command(f"out.file data.optional {o.DEPLOYMENT} {o.MODEL} {o.TASK} device overwrite")
+def export(model: o.Model, **given: Any) -> None:
     """Write one ONNX file, checked against the model in ONNX Runtime."""
-    given = locals()
-    from slimcut.workflow import single
 
-    def work() -> dict[str, Any]:
-        return single.export(_model_options(given), data, out, overwrite, _target(given))
+    def work() -> object:
+        from slimcut.workflow.commands.export import export
 
-    _execute(work, display.show_figures, as_json)
+        if not given["data"] and any(given[key] for key in o.TASK.split()):
+            raise SlimcutError("--task, --ignore and --columns say how to read --data. Give that too.")
+        data = _data(given) if given["data"] else None
+        return export(_model(model, given), data, given["out"], given["overwrite"], _target(given), _device(given))
 
-
-@app.command("eval")
-def evaluate(
-    model: Annotated[str, typer.Argument(metavar="FILE", help="A .safetensors or .onnx file, or any MODEL.")],
-    data: o.Data,
-    latency_batch: o.LatencyBatch = None, latency_threads: o.LatencyThreads = None,
-    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
-    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
-    as_json: o.Json = False,
-) -> None:
-    """Measure accuracy, bytes and latency."""
-    given = locals()
-    from slimcut.workflow.evaluating import evaluate
-
-    _execute(lambda: evaluate(_model_options(given), data, _target(given)), display.show_figures, as_json)
+    _execute(work, display.show_figures, given["as_json"])
 
 
-@app.command()
+@_command(f"data latency_batch latency_threads {o.MODEL} {o.TASK} device", "eval")
+def evaluate(model: o.File, **given: Any) -> None:
+    """Measure the score, bytes and latency."""
+
+    def work() -> object:
+        from slimcut.workflow.commands.evaluate import evaluate_file
+
+        return evaluate_file(_model(model, given), _data(given), _target(given), _device(given))
+
+    _execute(work, display.show_figures, given["as_json"])
+
+
+@_command(f"top out.pictures {o.MODEL} task device overwrite")
 def predict(
-    model: Annotated[str, typer.Argument(metavar="FILE", help="A .safetensors or .onnx file, or any MODEL.")],
+    model: o.File,
     images: Annotated[list[Path], typer.Argument(metavar="IMAGE...", help="Image files, or folders of them.")],
-    top: Annotated[int, typer.Option(min=1, help="How many classes to show for each image.")] = 1,
-    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
-    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
-    as_json: o.Json = False,
+    **given: Any,
 ) -> None:
-    """Classify images, prepared as the model's file says."""
-    given = locals()
-    from slimcut.workflow.predict import predict
+    """Run a model on images, prepared as its file says."""
 
-    _execute(lambda: predict(_model_options(given), images, top), display.show_predictions, as_json)
+    def work() -> object:
+        from slimcut.workflow.commands.predict import predict
+
+        plain = (given[key] for key in ("task", "top", "out", "overwrite"))
+        return predict(_model(model, given), images, _device(given), *plain)
+
+    _execute(work, display.show_predictions, given["as_json"])
 
 
-@app.command()
+@_command("")
 def report(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a finished command.")],
-    as_json: o.Json = False,
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The --out folder of a finished command.")], **given: Any
 ) -> None:
     """Rebuild report.html and the plots from a run's files."""
-    from slimcut.workflow import commands
+    _execute(
+        lambda: import_module("slimcut.workflow.commands.report").report(folder), display.show_file, given["as_json"]
+    )
 
-    _execute(lambda: commands.report(folder), display.show_figures, as_json)
 
-
-@app.command()
-def inspect(
-    model: o.Model,
-    pretrained: o.Pretrained = False, weights: o.Weights = None, factory: o.Factory = None,
-    image_size: o.ImageSize = None, mean: o.Mean = None, std: o.Std = None, classes: o.Classes = None,
-    resize: o.Resize = None, crop: o.Crop = None, pixel_range: o.PixelRange = None, weights_key: o.WeightsKey = None,
-    as_json: o.Json = False,
-) -> None:
+@_command(o.MODEL)
+def inspect(model: o.Model, **given: Any) -> None:
     """Show the channel groups, what is pinned and why, parameters, MACs and gamma health."""
-    given = locals()
-    from slimcut.workflow import single
 
-    _execute(lambda: single.inspect(_model_options(given)), display.show_inspection, as_json)
-# fmt: on
+    def work() -> object:
+        from slimcut.workflow.commands.inspect import inspect
+
+        return inspect(_model(model, given))
+
+    _execute(work, display.show_inspection, given["as_json"])
 
 
 def main() -> None:

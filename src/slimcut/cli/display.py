@@ -8,15 +8,17 @@ from rich.console import Console
 from rich.table import Table
 
 from slimcut.progress import printable
-from slimcut.units import format_count, format_duration, format_size
+from slimcut.result import DryRun, Evaluated, Figures, Result, metric_of
+from slimcut.units import format_count, format_duration, format_image_size, format_size
 
 _NAMED = 8
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "accuracy": ("Accuracy", "{:.2%}".format),
     "params": ("Parameters", format_count),
     "macs": ("MACs", format_count),
     "bytes": ("File size", format_size),
     "latency_ms": ("Latency", "{:.3g} ms".format),
+    "torch_latency_ms": ("  in PyTorch", "{:.3g} ms".format),
+    "onnx_latency_ms": ("  in ONNX Runtime", "{:.3g} ms".format),
 }
 
 
@@ -34,92 +36,111 @@ def _table(first: str, *others: str) -> Table:
     return table
 
 
-def _conditions(result: Mapping[str, Any], figures: Mapping[str, Any]) -> list[str]:
+def _conditions(result: Result | Evaluated, figures: Figures | Evaluated) -> list[str]:
     """How the figures were measured, and what the precision did."""
     lines = []
-    if "split" in result:
-        lines.append(f"Accuracy is on the {result['images']:,} {result['split']} images.")
-        timed = "Latency is the median in {runtime}, for a batch of {batch} on {threads} thread(s)"
-        if "latency" in result:
-            spread = "; the middle half of the calls took {:.3g} to {:.3g} ms.".format(*figures["latency_quartiles_ms"])
-            lines.append(timed.format(**result["latency"]) + ("." if "levels" in result else spread))
+    if result.split:
+        lines.append(f"{metric_of(result).title} is on the {result.images:,} {result.split} images.")
+        if timed := result.latency:
+            spread = "; the middle half of the calls took {:.3g} to {:.3g} ms".format(
+                *figures.latency_quartiles_ms or ()
+            )
+            lines.append(
+                f"Latency is the median in {timed.runtime}, for a batch of {timed.batch} on {timed.threads} thread(s)"
+                f"{'' if isinstance(result, Result) and result.levels else spread}."
+            )
         else:
             lines.append("Latency is the median for one image in PyTorch.")
-    if "fp32_accuracy" in figures:
-        lines.append(f"In fp32, the same model scores {figures['fp32_accuracy']:.2%}.")
-    if kept := figures.get("kept_in_float"):
+    if figures.fp32_score is not None:
+        lines.append(f"In fp32, the same model scores {metric_of(result).show(figures.fp32_score, 2)}.")
+    if kept := figures.kept_in_float:
         names = ", ".join([*kept][:_NAMED]) + f" and {len(kept) - _NAMED} more" * (len(kept) > _NAMED)
-        lines.append(f"The ONNX file is {figures['precision']}. These stay fp32: {names}.")
-    if figures.get("precision") == "int8" and "safetensors_bytes" in figures:
-        size = format_size(figures["safetensors_bytes"])
+        lines.append(f"The ONNX file is {figures.precision}. These stay fp32: {names}.")
+    if figures.precision == "int8" and isinstance(figures, Figures) and figures.safetensors_bytes:
+        size = format_size(figures.safetensors_bytes)
         lines.append(f"The size is the ONNX file's. The safetensors file stays fp32 and trainable, at {size}.")
     return lines
 
 
-def show_comparison(result: Mapping[str, Any]) -> None:
-    before, after = result["before"], result["after"]
-    stages = _table("Stage", "Parameters", "Accuracy")
-    for stage in result["stages"]:
+def show_result(result: Result | DryRun) -> None:
+    if isinstance(result, DryRun):
+        return _show_plan(result)
+    lines = _comparison(result, result.after) if result.after else _sweep(result)
+    return _print(*lines, f"Wrote {', '.join(result.files)} in {format_duration(result.seconds)}.")
+
+
+def _show_plan(plan: DryRun) -> None:
+    table = _table("Stage", "Time", "Epochs")
+    for stage in plan.stages:
+        table.add_row(stage.name, format_duration(stage.seconds), "" if stage.epochs is None else f"{stage.epochs:.3g}")
+    _print(f"The plan takes about {format_duration(plan.seconds)}. Nothing was written.", table, *plan.notes)
+
+
+def _comparison(result: Result, after: Figures) -> list[Any]:
+    before, metric = result.before, metric_of(result)
+    stages, table = _table("Stage", "Parameters", metric.title), _table("", "Before", "After", "Change")
+    for stage in result.stages:
         stages.add_row(
-            stage["name"] + " (not kept)" * (not stage.get("kept", True)),
-            format_count(stage["params"]),
-            f"{stage['accuracy']:.2%}",
+            stage.name + " (not kept)" * (stage.kept is False), format_count(stage.params), metric.show(stage.score, 2)
         )
-    table = _table("", "Before", "After", "Change")
+    change = metric.show_points(metric.points(after.score - before.score), sign="+")
+    cells = (metric.show(before.score, 2), change) if before.trained else ("untrained", "")
+    table.add_row(printable(metric.title), cells[0], metric.show(after.score, 2), cells[1])
     for key, (name, show) in _ROWS.items():
-        old, new = before[key], after[key]
-        if key == "accuracy":
-            cells = (show(old), f"{100 * (new - old):+.2f} points") if before["trained"] else ("untrained", "")
-        else:
-            cells = show(old), f"{old / new:.1f}x less" if 0 < new < 0.98 * old else ""
-        table.add_row(name, cells[0], show(new), cells[1])
-    for key, name in (("torch_latency_ms", "  in PyTorch"), ("onnx_latency_ms", "  in ONNX Runtime")):
-        if key in after:
-            table.add_row(name, *(f"{side[key]:.3g} ms" for side in (before, after)))
-    _print(
-        f"{result['verdict']}: {result['failure']}" if result["failure"] else f"{result['verdict']}.",
-        *([stages] if len(result["stages"]) > 1 else []),
-        table,
-        *_conditions(result, after),
-        f"Wrote {', '.join(result['files'])} in {format_duration(result['seconds'])}.",
-    )
+        if (old := getattr(before, key)) is not None and (new := getattr(after, key)) is not None:
+            table.add_row(name, show(old), show(new), f"{old / new:.1f}x less" if 0 < new < 0.98 * old else "")
+    verdict = f"{result.verdict}: {result.failure}" if result.failure else f"{result.verdict}."
+    return [verdict, *[stages] * (len(result.stages) > 1), table, *_conditions(result, after)]
 
 
-def show_sweep(result: Mapping[str, Any]) -> None:
-    headings = ("Channels\nremoved", "Accuracy", "Points\nlost", "Params", "Compres-\nsion", "MACs", "Latency")
+def _sweep(result: Result) -> list[Any]:
+    metric = metric_of(result)
+    headings = ("Channels\nremoved", metric.title, "Points\nlost", "Params", "Compres-\nsion", "MACs", "Latency")
     table = _table("Params\nremoved", *headings)
     table.padding = (0, 0, 0, 1)
-    for row in (result["before"], *result["levels"]):
-        accuracy, params, macs, latency = (
-            _ROWS[key][1](row[key]) for key in ("accuracy", "params", "macs", "latency_ms")
-        )
-        shares = (f"{row[key]:.1%}" for key in ("params_removed", "channels_removed"))
-        table.add_row(
-            *shares, accuracy, f"{row['points_lost']:.2f}", params, f"{row['compression']:.2f}x", macs, latency
-        )
+    for row in (result.before, *result.levels):
+        params, macs, latency = (_ROWS[key][1](getattr(row, key)) for key in ("params", "macs", "latency_ms"))
+        shares = (f"{each:.1%}" for each in (row.params_removed, row.channels_removed))
+        score, lost = metric.show(row.score, 2), metric.show_points(row.points_lost or 0).split()[0]
+        table.add_row(*shares, score, lost, params, f"{row.compression:.2f}x", macs, latency)
+    unit = "parameters" if result.levels_of == "params" else "channels"
     verdicts = {True: "passed", False: "FAILED", None: "not run"}
-    verdict = "incomplete" if result["accepted"] is None else verdicts[result["accepted"]]
-    unit = "parameters" if result["levels_of"] == "params" else "channels"
-    _print(
+    verdict = "incomplete" if result.accepted is None else verdicts[bool(result.accepted)]
+    return [
         table,
-        *_conditions(result, result["levels"][-1]),
+        *_conditions(result, result.levels[-1]),
         f"Acceptance test, by share of {unit} removed: {verdict}",
-        *(f"  {check['check']}: {verdicts[check['passed']]}" for check in result["checks"]),
-        f"Wrote {', '.join(result['files'])} in {format_duration(result['seconds'])}.",
+        *(f"  {check.check}: {verdicts[check.passed]}" for check in result.checks),
+    ]
+
+
+def show_figures(result: Evaluated) -> None:
+    if result.score is not None:
+        _print(f"{metric_of(result).title:<10} {metric_of(result).show(result.score, 2)}")
+    _print(
+        *(f"{name:<11}{show(found)}" for key, (name, show) in _ROWS.items() if (found := getattr(result, key, None)))
     )
+    _print(*_conditions(result, result), *[f"Wrote {' and '.join(result.files)}."] * bool(result.files))
 
 
-def show_figures(result: Mapping[str, Any]) -> None:
-    _print(*(f"{name:<11}{show(result[key])}" for key, (name, show) in _ROWS.items() if key in result))
-    _print(*_conditions(result, result))
-    if "file" in result:
-        _print(f"Wrote {' and '.join(result.get('files', [result['file']]))}.")
+def show_file(result: Mapping[str, str]) -> None:
+    _print(f"Wrote {result['file']}.")
 
 
 def show_predictions(result: Mapping[str, Any]) -> None:
     for each in result["predictions"]:
-        line = f"{each['image']}: " + ", ".join(f"{one['class']} ({one['probability']:.1%})" for one in each["top"])
-        _print(line.replace("\n", "\\n"))
+        values = each.get("values", {})
+        parts = [
+            f"{name} = {value:.5g}"
+            for name, value in (values.items() if isinstance(values, dict) else enumerate(values))
+        ]
+        for one in each.get("top", ()):
+            parts.append(
+                f"{one['class']} "
+                + (f"({one['share']:.1%} of pixels)" if "share" in one else f"({one['probability']:.1%})")
+            )
+        parts += [f"written to {each['file']}"] if "file" in each else []
+        _print(f"{each['image']}: {', '.join(parts) or 'give --out DIR for its output'}".replace("\n", "\\n"))
 
 
 def show_inspection(result: Mapping[str, Any]) -> None:
@@ -134,12 +155,12 @@ def show_inspection(result: Mapping[str, Any]) -> None:
             f"{group['layers'][0]} keeps {pin['channels']} of {group['channels']} channels: {pin['text']}"
             for pin in group["pins"]
         ]
-    gamma = result["gamma"]
+    gamma, size = result["gamma"], format_image_size(result["image_size"])
     _print(
         table,
         "Pinned:",
         *(f"  {line}" for line in pins),
-        f"\n{result['params']:,} parameters and {format_count(result['macs'])} MACs at {result['image_size']} px; "
+        f"\n{result['params']:,} parameters and {format_count(result['macs'])} MACs at {size} px; "
         f"{result['prunable_share']:.0%} of channels are prunable.",
         f"Gamma health: {gamma['health']}. {gamma['near_zero']:.1%} of {gamma['count']:,} gammas are under 0.01, where "
         f"sparse training aims for 10 to 60%."

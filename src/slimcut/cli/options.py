@@ -4,6 +4,8 @@ import csv
 import json
 import os
 from collections import Counter
+from collections.abc import Iterator
+from inspect import Parameter
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,89 +14,121 @@ from typer import Argument, Option
 from slimcut.errors import SlimcutError, first_line
 
 
-def _panel(name: str) -> Any:
-    return lambda *flags, **details: Option(*flags, rich_help_panel=name, show_default=False, **details)
+def _option(kind: Any, help: str, *flags: str, default: Any = None, **details: Any) -> tuple[Any, Any, dict[str, Any]]:
+    return kind, default, {"flags": flags, "help": help, **details}
 
 
-_model, _amount, _method, _training = map(_panel, ("Model", "How much to cut", "How to cut", "Training"))
-_deploy = _panel("Deployment")
+def _flag(name: str, help: str) -> tuple[Any, Any, dict[str, Any]]:
+    return _option(bool, help, name, default=False)
+
+
+_DATA = "Class folders; images/ and masks/; a CSV file of labels; a CIFAR folder; cifar10 or cifar100."
+
+# By the panel that --help shows them in. A key's part after a dot tells apart two options of one name.
+_PANELS = {
+    None: {
+        "data": _option(str, _DATA, default=..., metavar="DIR"),
+        "data.optional": _option(str, "Calibrate, check and score on these images.", metavar="DIR"),
+        "out": _option(Path, "The folder to write to.", default=...),
+        "out.file": _option(Path, "The folder to write to, or the model file itself.", default=...),
+        "out.demo": _option(Path, "The folder to write to: slimcut-demo.", default=Path("slimcut-demo")),
+        "out.pictures": _option(Path, "A folder for outputs that are pictures, such as masks."),
+        "top": _option(int, "How many classes to show for each image.", default=1, min=1),
+        "recipe": _option(str, "default, vgg-cifar10, resnet18-imagenet100 or a TOML file.", metavar="NAME|FILE"),
+        "seed": _option(int, "Seeds the initial weights and the order of images.", default=0, min=0, max=2**63 - 1),
+        "device": _option(str, "cpu, cuda, cuda:1 or mps. By default, the accelerator that PyTorch finds."),
+        "dry_run": _flag("--dry-run", "Check the inputs, print the stages with their times, and write nothing."),
+        "overwrite": _flag("--overwrite", "Replace the files of an earlier run in --out."),
+        "as_json": _flag("--json", "Print the result as one JSON object."),
+    },
+    "Task": {
+        "task": _option(str, "classify, multilabel, regress, segment or file.py:factory. By default, the data's."),
+        "ignore": _option(list[str], "Values in the masks that are no class: 11. 255 never is one."),
+        "columns": _option(str, "The columns of the CSV file that are labels: age,height."),
+    },
+    "Model": {
+        "pretrained": _flag("--pretrained", "Fetch a timm or torchvision model's weights."),
+        "weights": _option(Path, "A state dict: .safetensors, .pt, .pth, .th or .ckpt."),
+        "weights_key": _option(str, "Which state dict of the --weights file to use."),
+        "factory": _option(str, "file.py:factory, when MODEL is a saved file of your own class."),
+        "image_size": _option(str, "The model's input in pixels: 224, or height x width, 180x240."),
+        "mean": _option(str, "For each colour, on a 0..1 scale: 0.485,0.456,0.406."),
+        "std": _option(str, "Like --mean."),
+        "classes": _option(
+            str, "Its outputs in order; of a model that names its own, those to keep.", metavar="A,B|FILE"
+        ),
+        "resize": _option(str, "How an image is brought to the input's shape: crop, stretch or pad."),
+        "crop": _option(float, "The share of each side that stays after that, such as 0.875."),
+        "pixel_range": _option(str, "Black and white in images of over 8 bits: 0,4095."),
+    },
+    "How much to cut": {
+        "max_size": _option(str, "What may remain of each file: 3MB, 3MiB or 50%."),
+        "max_params": _option(str, "Parameters that may remain: 750k or 50%."),
+        "max_macs": _option(str, "Multiply-accumulates that may remain: 40M or 47%."),
+        "max_latency": _option(str, "Time that a call may take in ONNX Runtime here: 2ms or 50%."),
+        "max_drop": _option(str, "Find the smallest model within this many points of the metric: 1.0."),
+        "remove_params": _option(list[str], "Levels as shares of the parameters: 30%,50%,70% by default."),
+        "remove_channels": _option(list[str], "Levels as shares of the channels."),
+        "ratio": _option(list[str], "Share of channels to remove: 0.7, or LAYER=0.5,LAYER=0.3."),
+        "threshold": _option(float, "Remove channels whose |gamma| is under this."),
+        "scope": _option(str, "global ranks all channels together; layer cuts each layer alike."),
+        "protect": _option(list[str], "Layers that keep all their channels: names or globs."),
+        "round_to": _option(int, "Keep widths to multiples of this: 8 where that fits. 1 is off."),
+        "rounds": _option(str, "Cut and fine-tune repeatedly: 30%,20%. The last ratio repeats."),
+        "min_accuracy": _option(str, "Stop the rounds before the validation score falls under this: 85%."),
+    },
+    "How to cut": {
+        "criterion": _option(str, "Choose channels by reconstruction (default), taylor, gamma or norm."),
+        "recovery": _option(str, "After the cut: refit (default), bn or none."),
+        "calibration": _option(int, "Training images to choose and recover on: up to 2,048 by default."),
+    },
+    "Training": {
+        "time": _option(str, "For the whole command: 90s, 60m, 1h30m. 0 means no training."),
+        "time.sweep": _option(str, "Fine-tune the levels, within this time for the whole command."),
+        "epochs": _option(int, "Epochs; in `run` and `sweep`, those of sparse training."),
+        "finetune_epochs": _option(int, "Epochs of fine-tuning after each cut."),
+        "lr": _option(float, "Peak learning rate; in `run`, that of the first stage."),
+        "finetune_lr": _option(float, "Peak learning rate of fine-tuning."),
+        "batch_size": _option(int, "Images in a training step."),
+        "optimizer": _option(str, "muon, sgd or adamw."),
+        "shrink": _option(bool, "Reach the budget while training: the default if untrained.", "--shrink/--no-shrink"),
+        "l1": _option(float, "A fixed strength for the penalty on gamma, such as 1e-4.", "--l1"),
+        "freeze": _option(int, "Freeze this many first conv blocks in fine-tuning."),
+        "distill": _option(float, "The share of fine-tuning's loss that the unpruned model gives; 0 to 1."),
+        "teacher": _option(Path, "A saved model to distil from, if not the one that `prune` left."),
+    },
+    "Deployment": {
+        "precision": _option(str, "fp32 (default), fp16 or int8. Size and latency budgets count it."),
+        "symmetric": _option(bool, "int8 in the symmetric QDQ form, for TensorRT.", "--symmetric"),
+        "keep_float": _option(list[str], "More layers that stay fp32: names or globs."),
+        "latency_batch": _option(int, "Images in a timed call: 1 by default."),
+        "latency_threads": _option(int, "Threads of a timed call: as many as PyTorch uses by default."),
+    },
+}
+MODEL, TASK, DEPLOYMENT = (" ".join(_PANELS[panel]) for panel in ("Model", "Task", "Deployment"))
+AMOUNT = "max_size max_params max_macs max_latency max_drop ratio threshold"
+METHOD = "scope protect round_to criterion recovery calibration"
+RUN = f"{MODEL} {TASK} recipe seed device dry_run overwrite"
 
 Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="vgg11-slim, cifar-resnet56, vgg:32,M,64,M, timm:NAME, torchvision:NAME, file.py:factory, "
+        help="vgg11-slim, cifar-resnet56, vgg:32,M,64,M, unet, timm:NAME, torchvision:NAME, file.py:factory, "
         "or a file that slimcut saved.",
     ),
 ]
-Data = Annotated[str, Option(metavar="DIR", help="Class folders, split or not; a CIFAR folder; cifar10 or cifar100.")]
-Out = Annotated[Path, Option(help="The folder to write to.")]
-OutOrFile = Annotated[Path, Option(help="The folder to write to, or the model file itself.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace the files of an earlier run in --out.")]
-Json = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
-Recipe = Annotated[
-    str | None, Option(metavar="NAME|FILE", help="default, vgg-cifar10, resnet18-imagenet100 or a TOML file.")
-]
-Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Seeds the initial weights and the order of images.")]
+File = Annotated[str, Argument(metavar="FILE", help="A .safetensors or .onnx file, or any MODEL.")]
 
-Pretrained = Annotated[bool, _model("--pretrained", help="Fetch a timm or torchvision model's weights.")]
-Weights = Annotated[Path | None, _model(help="A state dict: .safetensors, .pt, .pth, .th or .ckpt.")]
-Factory = Annotated[str | None, _model(help="file.py:factory, when MODEL is a saved file of your own class.")]
-ImageSize = Annotated[int | None, _model(help="The side of the model's square input, in pixels.")]
-Mean = Annotated[str | None, _model(help="For each colour, on a 0..1 scale: 0.485,0.456,0.406.")]
-Std = Annotated[str | None, _model(help="Like --mean.")]
-Classes = Annotated[
-    str | None,
-    _model(metavar="A,B,C|FILE", help="The model's outputs in order; of a model that names its own, those to keep."),
-]
-Resize = Annotated[str | None, _model(help="How an image is made square: crop, stretch or pad.")]
-Crop = Annotated[float | None, _model(help="The share of each side that stays after that, such as 0.875.")]
-PixelRange = Annotated[str | None, _model(help="Black and white in images of over 8 bits: 0,4095.")]
-WeightsKey = Annotated[str | None, _model(help="Which state dict of the --weights file to use.")]
 
-MaxSize = Annotated[str | None, _amount(help="What may remain of each file: 3MB, 3MiB or 50%.")]
-MaxParams = Annotated[str | None, _amount(help="Parameters that may remain: 750k or 50%.")]
-MaxMacs = Annotated[str | None, _amount(help="Multiply-accumulates that may remain: 40M or 47%.")]
-MaxLatency = Annotated[str | None, _amount(help="Time that a call may take in ONNX Runtime here: 2ms or 50%.")]
-MaxDrop = Annotated[str | None, _amount(help="Find the smallest model within this many accuracy points: 1.0.")]
-RemoveParams = Annotated[list[str] | None, _amount(help="Levels as shares of the parameters: 30%,50%,70% by default.")]
-RemoveChannels = Annotated[list[str] | None, _amount(help="Levels as shares of the channels.")]
-Ratio = Annotated[list[str] | None, _amount(help="Share of channels to remove: 0.7, or LAYER=0.5,LAYER=0.3.")]
-Scope = Annotated[str | None, _amount(help="global ranks all channels together; layer cuts each layer alike.")]
-Threshold = Annotated[float | None, _amount(help="Remove channels whose |gamma| is under this.")]
-Protect = Annotated[list[str] | None, _amount(help="Layers that keep all their channels: names or globs.")]
-RoundTo = Annotated[int | None, _amount(help="Keep widths to multiples of this: 8 where that fits. 1 is off.")]
-Rounds = Annotated[str | None, _amount(help="Cut and fine-tune repeatedly: 30%,20%. The last ratio repeats.")]
-MinAccuracy = Annotated[str | None, _amount(help="Stop the rounds before validation accuracy falls under this: 85%.")]
-
-Criterion = Annotated[str | None, _method(help="Choose channels by reconstruction (default), taylor, gamma or norm.")]
-Recovery = Annotated[str | None, _method(help="After the cut: refit (default), bn or none.")]
-Calibration = Annotated[int | None, _method(help="Training images to choose and recover on: up to 2,048 by default.")]
-
-Precision = Annotated[str | None, _deploy(help="fp32 (default), fp16 or int8. Size and latency budgets count it.")]
-Symmetric = Annotated[bool | None, _deploy("--symmetric", help="int8 in the symmetric QDQ form, for TensorRT.")]
-KeepFloat = Annotated[list[str] | None, _deploy(help="More layers that stay fp32: names or globs.")]
-LatencyBatch = Annotated[int | None, _deploy(help="Images in a timed call: 1 by default.")]
-LatencyThreads = Annotated[int | None, _deploy(help="Threads of a timed call: as many as PyTorch uses by default.")]
-
-SweepTime = Annotated[str | None, _training(help="Fine-tune the levels, within this time for the whole command.")]
-Time = Annotated[str | None, _training(help="For the whole command: 90s, 60m, 1h30m. 0 means no training.")]
-Epochs = Annotated[int | None, _training(help="Epochs; in `run` and `sweep`, those of sparse training.")]
-FinetuneEpochs = Annotated[int | None, _training(help="Epochs of fine-tuning after each cut.")]
-Lr = Annotated[float | None, _training(help="Peak learning rate; in `run`, that of the first stage.")]
-FinetuneLr = Annotated[float | None, _training(help="Peak learning rate of fine-tuning.")]
-Optimizer = Annotated[str | None, _training(help="muon, sgd or adamw.")]
-Shrink = Annotated[
-    bool | None,
-    _training("--shrink/--no-shrink", help="Reach the budget while training: the default for an untrained model."),
-]
-BatchSize = Annotated[int | None, _training(help="Images in a training step.")]
-L1 = Annotated[float | None, _training("--l1", help="A fixed strength for the penalty on gamma, such as 1e-4.")]
-Distill = Annotated[
-    float | None, _training(help="The share of fine-tuning's loss that the unpruned model gives; 0 to 1.")
-]
-Teacher = Annotated[Path | None, _training(help="A saved model to distil from, if not the one that `prune` left.")]
-Freeze = Annotated[int | None, _training(help="Freeze this many first conv blocks in fine-tuning.")]
+def parameters(keys: str) -> Iterator[Parameter]:
+    """For a command's signature, from which typer makes its options."""
+    for key in keys.split():
+        [(panel, (kind, default, details))] = [(name, each[key]) for name, each in _PANELS.items() if key in each]
+        details = dict(details, rich_help_panel=panel, show_default=False)
+        annotation = Annotated[kind | None if default is None else kind, Option(*details.pop("flags"), **details)]  # type: ignore[valid-type]
+        given = Parameter.empty if default is ... else default
+        yield Parameter(key.partition(".")[0], Parameter.KEYWORD_ONLY, default=given, annotation=annotation)
 
 
 def items(texts: list[str] | str | None) -> list[str] | None:
@@ -112,6 +146,15 @@ def numbers(text: str | None, flag: str) -> tuple[float, ...] | None:
         raise SlimcutError(
             f"Cannot read {flag} {text!r}. Give numbers with commas between them: 0.5,0.5,0.5."
         ) from None
+
+
+def mask_values(texts: list[str] | None) -> tuple[int, ...] | None:
+    values = items(texts)
+    if not all(each.isdecimal() and len(each) <= 3 and int(each) <= 255 for each in values or ()):
+        raise SlimcutError(
+            f"Cannot read --ignore {','.join(values or ())!r}. Give mask values from 0 to 255, as in 11."
+        )
+    return None if values is None else tuple(sorted(set(map(int, values))))
 
 
 def class_names(text: str | None) -> tuple[str, ...] | None:
@@ -193,7 +236,7 @@ def command_line(command: str, given: dict[str, Any]) -> tuple[str, ...]:
     for key, value in given.items():
         if key == "shrink" and value is False:
             words.append("--no-shrink")
-        elif key not in ("model", "overwrite", "as_json") and value is not None and value is not False:
+        elif key not in ("model", "overwrite", "dry_run", "as_json") and value is not None and value is not False:
             flag = "--" + key.replace("_", "-")
             words += [flag] if value is True else [flag, ",".join(value) if isinstance(value, list) else str(value)]
     return tuple(words)

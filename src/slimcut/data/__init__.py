@@ -1,1 +1,1 @@
-"""Image data: class folders, CIFAR and the demo sample, held in memory or streamed, and augmented by the batch."""
+"""Images and their labels, from class folders, masks, tables or CIFAR, and the batches that are made of them."""

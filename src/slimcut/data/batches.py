@@ -1,47 +1,67 @@
-"""Serve normalised batches, from memory if the images fit and from disk if not, augmented a batch at a time."""
+"""Serve normalised batches on one device: from its memory if the images fit, and from disk if not."""
 
 import copy
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 
 from slimcut.card import Card
+from slimcut.data.augmentation import random_moves, relit, shifted, zoomed
 from slimcut.data.colours import with_colours_of
-from slimcut.data.images import Images, UnreadableImagesError, decode_all
+from slimcut.data.images import DECODERS, Images, UnreadableImagesError, decode_all
+from slimcut.data.mask_files import fitted_mask
+from slimcut.devices import CPU
 from slimcut.progress import tracked
 
 MEMORY_LIMIT = 500_000_000  # bytes of pixels for one split
 _CHUNK = 256
-_GEOMETRY = ("image_size", "crop", "interpolation", "resize", "fill")
-_CPU = torch.device("cpu")
+_GEOMETRY = ("image_size", "crop", "interpolation", "resize", "fill", "mask_values", "ignore")
 _EVAL_PIXELS = 128 * 32 * 32
 
 Batch = tuple[torch.Tensor, torch.Tensor]
+Prepare = Callable[[torch.Tensor, torch.Tensor], Batch]
 
 
 class Batches:
+    """Pairs of inputs and targets. A mask is held as one more channel of its image, so that it moves with it."""
+
     def __init__(self, images: Images, card: Card) -> None:
         """Reads every image, also of a set that will stream, so that a bad file stops the run now."""
-        assert card.image_size and card.mean
-        shape = (len(images), card.image_size, card.image_size, len(card.mean))
-        self._pixels = torch.empty(shape, dtype=torch.uint8) if torch.Size(shape).numel() <= MEMORY_LIMIT else None
-        self._resident: dict[torch.device, torch.Tensor] = {}
-        self._size, self.card = card.image_size, card
-        self.images = images = images.surveyed(None if self._pixels is None else card, self._pixels)
+        assert card.mean
+        self.card, self.device, self._colours = card, CPU, len(card.mean)
+        self._prepare: Prepare | None = None
+        shape = (len(images), *card.shape, self._colours + bool(images.masks))
+        self._pixels = torch.empty(shape, dtype=torch.uint8) if math.prod(shape) <= MEMORY_LIMIT else None
+        self._rows = torch.arange(len(images))  # of those pixels, which a subset shares
+        held = None if self._pixels is None else self._pixels[..., : self._colours]
+        self.images = images = images.surveyed(None if held is None else card, held)
         if bad := images.among(images.problems):
             raise UnreadableImagesError([images.problems[str(images.pictures[index])] for index in bad])
+        for rows in tracked(self._rows.split(_CHUNK), "reading masks") if images.masks and held is not None else ():
+            assert self._pixels is not None
+            self._pixels[rows, ..., -1] = self._masks(images.subset(rows))
 
     def __len__(self) -> int:
         return len(self.images)
 
+    def _changed(self, **attributes: Any) -> "Batches":
+        other = copy.copy(self)
+        vars(other).update(attributes)
+        return other
+
+    def served(self, device: torch.device, prepare: Prepare | None = None) -> "Batches":
+        """On that device, which then holds the pixels. `prepare` gets them from 0 to 1, ahead of normalisation."""
+        pixels = None if self._pixels is None else self._pixels.to(device)
+        return self._changed(device=device, _pixels=pixels, _prepare=prepare)
+
     def subset(self, indices: torch.Tensor) -> "Batches":
-        part = copy.copy(self)
-        part.images, part._resident = self.images.subset(indices), {}
-        part._pixels = None if self._pixels is None else self._pixels[indices]
-        return part
+        return self._changed(images=self.images.subset(indices), _rows=self._rows[indices])
 
     def drawn(self, count: int) -> "Batches":
         """A fixed random sample."""
@@ -50,22 +70,27 @@ class Batches:
     def with_card(self, card: Card) -> "Batches":
         """Decodes again only what the other card changes."""
         if any(getattr(card, key) != getattr(self.card, key) for key in _GEOMETRY):
-            return Batches(self.images, card)
-        other = copy.copy(self)
-        other.card = card
+            return Batches(self.images, card).served(self.device, self._prepare)
         recoloured = (card.pixel_ranges, card.background) != (self.card.pixel_ranges, self.card.background)
-        if recoloured and self._pixels is not None and (special := self.images.among(self.images.traits)):
-            other._pixels, other._resident = self._pixels.clone(), {}
-            for indices in tracked(torch.tensor(special).split(_CHUNK), "reading images"):
-                other._pixels[indices] = decode_all(self.images.subset(indices).pictures, card)
-        return other
+        if not recoloured or self._pixels is None or not (special := self.images.among(self.images.traits)):
+            return self._changed(card=card)
+        pixels = self._pixels[self._rows]
+        for rows in tracked(torch.tensor(special).split(_CHUNK), "reading images"):
+            pixels[rows, ..., : self._colours] = decode_all(self.images.subset(rows).pictures, card).to(self.device)
+        return self._changed(card=card, _pixels=pixels, _rows=torch.arange(len(self)))
 
-    def in_order(self, order: torch.Tensor | None = None, label: str = "scoring") -> Iterator[Batch]:
-        """Every image once, unchanged. No batch has a single image if that can be avoided: models may squeeze it."""
+    def in_order(
+        self, order: torch.Tensor | None = None, label: str = "scoring", flip: bool = False, shift: float = 0
+    ) -> Iterator[Batch]:
+        """Every image once. No batch has a single image if that can be avoided: models may squeeze it."""
         order = torch.arange(len(self)) if order is None else order
-        parts = order.tensor_split(math.ceil(len(order) / max(8, _EVAL_PIXELS // self._size**2))) if len(order) else ()
-        for indices, pixels in self._read(tracked(parts, label) if label else parts, _CPU):
-            yield self._normalised(pixels), self.images.labels[indices]
+        size, generator = max(8, _EVAL_PIXELS // math.prod(self.card.shape)), torch.Generator().manual_seed(0)
+        parts = order.tensor_split(math.ceil(len(order) / size)) if len(order) else ()
+        for indices, pixels in self._read(tracked(parts, label) if label else parts):
+            if flip or shift:
+                moves = random_moves(torch.full((len(indices),), shift), self.card.shape, generator).to(self.device)
+                pixels = shifted(pixels, moves, torch.full((len(indices),), flip, device=self.device))
+            yield self._finished(*self._split(pixels, indices), seed=int(indices[0]))
 
     def steps(self, batch_size: int) -> int:
         return max(1, len(self) // batch_size)
@@ -75,45 +100,63 @@ class Batches:
         batch_size: int,
         flip: bool | torch.Tensor = False,
         shift: float | torch.Tensor = 0,
+        zoom: float = 0,
+        jitter: float = 0,
         *,
         seed: int | None = None,
         skip: int = 0,
         part: tuple[int, int] = (0, 1),
-        device: torch.device = _CPU,
     ) -> Iterator[Batch]:
-        """One epoch of whole batches. `shift` is the largest translation, as a share of the side.
+        """One epoch of whole batches. `flip` and `shift`, a share of the side, may hold a value for each image.
 
-        `flip` and `shift` may hold a value for each class. A `seed` fixes the order and each image's augmentation,
-        whichever batches are skipped, and whichever `part` of each batch, as (number, count), is asked for. Images
-        that fit in memory stay on the device.
+        A `seed` fixes the order and each image's augmentation, whichever batches are skipped, and whichever `part` of
+        each batch, as (number, count), is asked for.
         """
-        generator = None if seed is None else torch.Generator().manual_seed(seed)
-        batches = torch.randperm(len(self), generator=generator).split(batch_size)[skip : self.steps(batch_size)]
-        labels = self.images.labels
-        flips, shifts = (
-            each[labels] if isinstance(each, torch.Tensor) else torch.tensor(each) for each in (flip, shift)
+        generator, count = None if seed is None else torch.Generator().manual_seed(seed), len(self)
+        batches = torch.randperm(count, generator=generator).split(batch_size)[skip : self.steps(batch_size)]
+        moves = random_moves(torch.as_tensor(shift).expand(count), self.card.shape, generator).to(self.device)
+        mirrored = ((torch.rand(count, generator=generator) < 0.5) & flip).to(self.device)
+        draws = (2 * torch.rand(count, 5, generator=generator) - 1).to(self.device)
+        seeds = torch.randint(2**31, (count,), generator=generator)
+        for indices, pixels in self._read(each.tensor_split(part[1])[part[0]] for each in batches):
+            own = indices.to(self.device)
+            images, targets = self._split(shifted(pixels, moves[:, own], mirrored[own]), indices)
+            if zoom:
+                images = zoomed(images, zoom, draws[own, :3], "bilinear")
+            if zoom and self.images.masks:
+                targets = zoomed(targets[:, None].float(), zoom, draws[own, :3], "nearest")[:, 0].long()
+            yield self._finished(
+                relit(images, jitter, draws[own, 3:]) if jitter else images, targets, int(seeds[indices[0]])
+            )
+
+    def _split(self, pixels: torch.Tensor, indices: torch.Tensor) -> Batch:
+        images = (
+            pixels[..., : self._colours].permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
         )
-        reach = (shifts * self._size).round()
-        moves = ((torch.rand(2, len(self), generator=generator) * (2 * reach + 1)).floor() - reach).long().to(device)
-        mirrored = ((torch.rand(len(self), generator=generator) < 0.5) & flips).to(device)
-        labels = labels.to(device)
-        for indices, pixels in self._read((each.tensor_split(part[1])[part[0]] for each in batches), device):
-            yield self._normalised(augmented(pixels, moves[:, indices], mirrored[indices])), labels[indices]
+        return images, pixels[..., -1].long() if self.images.masks else self.images.labels[indices].to(self.device)
 
-    def _normalised(self, pixels: torch.Tensor) -> torch.Tensor:
-        images = pixels.permute(0, 3, 1, 2).to(torch.float32, memory_format=torch.contiguous_format)
+    def _finished(self, images: torch.Tensor, targets: torch.Tensor, seed: int) -> Batch:
+        if self._prepare:
+            with torch.random.fork_rng(devices=()):
+                torch.manual_seed(seed)
+                images, targets = self._prepare(images / 255, targets)
+            images = 255 * images
         mean, std = (255 * images.new_tensor(values).view(-1, 1, 1) for values in (self.card.mean, self.card.std))
-        return images.sub_(mean).div_(std)
+        return images.sub_(mean).div_(std), targets
 
-    def _read(self, order: Iterable[torch.Tensor], device: torch.device) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    def _masks(self, images: Images) -> torch.Tensor:
+        return torch.from_numpy(np.stack(list(DECODERS.map(partial(fitted_mask, card=self.card), images.masks or ()))))
+
+    def _read(self, order: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if self._pixels is not None:
-            if device not in self._resident:
-                self._resident[device] = self._pixels.to(device)
-            yield from ((indices, self._resident[device][indices]) for indices in (each.to(device) for each in order))
+            yield from ((indices, self._pixels[self._rows[indices].to(self.device)]) for indices in order)
             return
 
         def read(indices: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-            return indices.to(device), decode_all(self.images.subset(indices).pictures, self.card).to(device)
+            pixels = decode_all((some := self.images.subset(indices)).pictures, self.card)
+            return indices, (torch.cat([pixels, self._masks(some)[..., None]], 3) if some.masks else pixels).to(
+                self.device
+            )
 
         with ThreadPoolExecutor(1) as reader:  # one batch ahead of the model
             ahead = None
@@ -153,12 +196,3 @@ class Mixed:
     def __iter__(self) -> Iterator[Batch]:
         generator = torch.Generator().manual_seed(self.seed)
         return self.batches.in_order(torch.randperm(len(self.batches), generator=generator), label="")
-
-
-def augmented(pixels: torch.Tensor, moves: torch.Tensor, mirrored: torch.Tensor) -> torch.Tensor:
-    """Shift each NHWC image by its own rows and columns, reflecting at the border, and mirror some: one gather."""
-    count, size = pixels.shape[:2]
-    rows, columns = size - 1 - (size - 1 - (torch.arange(size, device=moves.device) + moves[..., None]).abs()).abs()
-    columns = torch.where(mirrored[:, None], columns.flip(1), columns)
-    sources = (rows[:, :, None] * size + columns[:, None]).view(count, -1, 1).expand(-1, -1, pixels.shape[3])
-    return pixels.flatten(1, 2).gather(1, sources).view(pixels.shape)

@@ -1,8 +1,8 @@
 """A data set's splits, and which of them may guide decisions."""
 
 import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import torch
@@ -27,34 +27,55 @@ class Dataset:
     val: Images | None
     test: Images | None
     made_split: bool = False  # whether `test` was held out here, from images that came without a split
+    task: str = "classify"  # that its labels are for
+    mask_values: tuple[int, ...] | None = None  # the value that each class has in the masks
+    mask_with: Mapping[int, str] = field(default_factory=dict)  # for each value that occurs, a mask that has it
 
     @classmethod
-    def unsplit(cls, classes: tuple[str, ...], images: Images) -> "Dataset":
-        parts = _hold_out(images, min(int(_TEST_SHARE * len(images)), _TEST_MOST))
+    def of(cls, task: str, classes: tuple[str, ...], splits: Mapping[str, Images]) -> "Dataset":
+        """With train/ alone, part of it is held out."""
+        if splits.keys() != {"train"}:
+            return cls(classes, splits.get("train"), splits.get("val"), splits.get("test"), task=task)
+        parts = _hold_out(splits["train"], min(int(_TEST_SHARE * len(splits["train"])), _TEST_MOST))
         if parts is None:
-            raise SlimcutError("No class has two different images, so none can be held out to measure accuracy on.")
-        return cls(classes, parts[0], None, parts[1], made_split=True)
+            raise SlimcutError("No class has two different images, so none can be held out to measure a score on.")
+        return cls(classes, parts[0], None, parts[1], made_split=True, task=task)
 
     @property
     def reported(self) -> tuple[str, Images]:
-        """The split behind every reported accuracy. Nothing is trained or decided on it."""
+        """The split behind every reported score. Nothing is trained or decided on it."""
         name, images = ("held-out" if self.made_split else "test", self.test) if self.test else ("val", self.val)
         assert images
         return name, images
 
     def with_classes(self, classes: Sequence[str]) -> "Dataset":
-        """Labels become positions in `classes`, and the images of any other class are left out."""
+        """Labels become positions in `classes`. The images of any other class, or its column, are left out."""
         label_of = {composed(name): label for label, name in enumerate(classes)}
         labels = torch.tensor([label_of.get(composed(name), -1) for name in self.classes])
 
         def relabelled(images: Images | None) -> Images | None:
+            if images and images.labels.ndim == 2:
+                return replace(images, labels=images.labels @ (labels[:, None] == torch.arange(len(classes))).float())
             kept = images and images.subset((labels[images.labels] >= 0).nonzero()[:, 0])
             return replace(kept, labels=labels[kept.labels]) if kept else None
 
         train, val, test = map(relabelled, (self.train, self.val, self.test))
         if not val and not test:
             raise SlimcutError(f"There are no images of {', '.join(classes[:3])} to measure accuracy on.")
-        return Dataset(tuple(classes), train, val, test, self.made_split)
+        return replace(self, classes=tuple(classes), train=train, val=val, test=test)
+
+    def with_outputs(self, count: int, values: Sequence[int] | None, names: Sequence[str] | None) -> "Dataset":
+        """For a segmenter of so many outputs, which stand for these mask `values` if it says so."""
+        if not values:
+            own = sorted(self.mask_with) if names and len(self.mask_with) == count else self.mask_values or ()
+            values = own if len(own) == count else range(count)
+        for value in (value for value in self.mask_with if value not in values):
+            span = f"{values[0]} to {values[-1]}" if len(values) > 5 else ", ".join(map(str, values))
+            raise SlimcutError(
+                f"{self.mask_with[value]} has the mask value {value}, but the model's {count} outputs stand for "
+                f"{span}. If it marks pixels that have no class, pass --ignore {value}."
+            )
+        return replace(self, classes=tuple(names or map(str, values)), mask_values=tuple(values))
 
     def for_training(self) -> tuple[Images, Images]:
         """Images to train on, and images to decide on: val/ if test/ is there to report, or else part of train/."""
@@ -75,11 +96,10 @@ class Dataset:
             raise SlimcutError("The images are too few to decide on and to report on. Add images to val/ and test/.")
         return replace(self, val=halves[1], test=halves[0])
 
-    def typical_size(self) -> int | None:
-        """The median shorter side of a sample of the images."""
+    def typical_sides(self) -> list[tuple[int, int]]:
+        """The width and height of a sample of the images."""
         pictures = (self.train or self.reported[1]).pictures
-        shorter = sorted(map(min, filter(None, map(sides, pictures[:: max(1, len(pictures) // 50)]))))
-        return shorter[len(shorter) // 2] if shorter else None
+        return list(filter(None, map(sides, pictures[:: max(1, len(pictures) // 50)])))
 
 
 def _hold_out(images: Images, count: int) -> tuple[Images, Images] | None:
@@ -87,7 +107,7 @@ def _hold_out(images: Images, count: int) -> tuple[Images, Images] | None:
     images = images.fingerprinted()
     assert images.fingerprints is not None
     firsts = np.sort(np.unique(images.fingerprints, return_index=True)[1])
-    labels = images.labels.numpy()[firsts]
+    labels = images.strata.numpy()[firsts]
     candidates = firsts[np.bincount(labels)[labels] > 1]
     if not len(candidates):
         return None
@@ -99,7 +119,7 @@ def _spaced(
 ) -> tuple[Images, Images]:
     """Evenly spaced in a shuffle sorted by class, so stratified. The seed is fixed, so that all commands agree."""
     order = torch.from_numpy(candidates)[torch.randperm(len(candidates), generator=torch.Generator().manual_seed(0))]
-    order, count = order[images.labels[order].argsort(stable=True)], max(1, count)
+    order, count = order[images.strata[order].argsort(stable=True)], max(1, count)
     taken = order[((torch.arange(count) + 0.5) * len(order) / count).long()].numpy()
     contents = np.arange(len(images)) if contents is None else contents
     held = torch.from_numpy(np.isin(contents, contents[taken]))

@@ -19,7 +19,7 @@ from slimcut.progress import progress_bar, tracked
 _NAMED = 10
 _MANY = 100_000
 _CHUNK = 256
-_DECODERS = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "slimcut-decode")  # Pillow releases the GIL
+DECODERS = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "slimcut-decode")  # Pillow releases the GIL
 
 
 class UnreadableImagesError(SlimcutError):
@@ -34,7 +34,9 @@ class UnreadableImagesError(SlimcutError):
 @dataclass(frozen=True)
 class Images:
     pictures: Sequence[Picture]
-    labels: torch.Tensor
+    labels: torch.Tensor  # a class or some numbers for each; zeros if there are masks, or no labels
+    masks: Sequence[str] | None = None
+    classed: bool = True  # whether the labels are classes
     fingerprints: NDArray[np.int64] | None = None  # of the files, once they are known
     digests: NDArray[np.int64] | None = None  # of the pixels, once all have been decoded
     traits: Mapping[str, Traits] = field(default_factory=dict)  # by path; this may also hold other splits' pictures
@@ -47,7 +49,15 @@ class Images:
         places = indices.cpu().numpy()
         fingerprints, digests = (None if each is None else each[places] for each in (self.fingerprints, self.digests))
         pictures = [self.pictures[index] for index in indices.tolist()]
-        return replace(self, pictures=pictures, labels=self.labels[indices], fingerprints=fingerprints, digests=digests)
+        masks = self.masks and [self.masks[index] for index in indices.tolist()]
+        return Images(
+            pictures, self.labels[indices], masks, self.classed, fingerprints, digests, self.traits, self.problems
+        )
+
+    @property
+    def strata(self) -> torch.Tensor:
+        """What a split or a draw spreads evenly: the classes, if each image has one."""
+        return self.labels if self.classed else torch.zeros(len(self), dtype=torch.long)
 
     def draw(self, count: int) -> torch.Tensor:
         """The positions of a fixed random sample."""
@@ -56,7 +66,7 @@ class Images:
     def by_class(self, most: int | torch.Tensor) -> torch.Tensor:
         """The positions of a fixed random draw: up to `most` images of each class, or up to each one's own number."""
         order = self.draw(len(self))
-        labels, places = self.labels[order].sort(stable=True)
+        labels, places = self.strata[order].sort(stable=True)
         ranks = torch.arange(len(self)) - torch.searchsorted(labels, labels)
         return order[places[ranks < (most if isinstance(most, int) else most[labels])].sort().values]
 
@@ -122,7 +132,7 @@ def _decoded(pictures: Sequence[Picture], card: Card | None, digests: bool = Tru
             return f"{picture} ({first_line(error)})"
 
     large = any(min(sides(picture) or [0]) > 64 for picture in pictures[:1])
-    return list((_DECODERS.map if large else map)(attempt, pictures))
+    return list((DECODERS.map if large else map)(attempt, pictures))
 
 
 def decode_all(pictures: Sequence[Picture], card: Card) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""How one picture becomes the model's square of 8-bit pixels."""
+"""How one picture becomes the model's input, in 8-bit pixels."""
 
 import hashlib
 import sys
@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image
 
 from slimcut.card import Card
 
@@ -23,6 +23,7 @@ _TURNS = {  # by EXIF orientation
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_QUARTER_TURNS = [_TURNS[each] for each in (5, 6, 7, 8)]
 _OTHER_END = {";16B": ";16L", ";16L": ";16B", ";16N": ";16B" if sys.byteorder == "little" else ";16L"}
 _FAINT = 0.25  # of the contrast that a picture has on a background: with less, it is blank without one
 _SAMPLED = 128  # rows and columns that are looked at for a picture's traits
@@ -92,7 +93,7 @@ class Source:
         return image.convert("L" if len(card.mean or ()) == 1 else "RGB")
 
 
-def _open(picture: Picture) -> Image.Image:
+def open_image(picture: Picture) -> Image.Image:
     image = Image.open(picture) if isinstance(picture, str) else Image.fromarray(picture)
     if image.width * image.height > MOST_PIXELS:
         image.close()
@@ -101,19 +102,23 @@ def _open(picture: Picture) -> Image.Image:
 
 
 def sides(picture: Picture) -> tuple[int, int] | None:
-    """From the header, if that can be read."""
-    with suppress(Exception), _open(picture) as image:
-        return image.size
+    """Width and height when upright, if the header can be read."""
+    with suppress(Exception), open_image(picture) as image:
+        turn = _turn(image) if image.format != "PNG" or "exif" in image.info else None  # a PNG's may follow its pixels
+        return (image.height, image.width) if turn in _QUARTER_TURNS else image.size
     return None
 
 
-def _upright(image: Image.Image) -> Image.Image:
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    with suppress(Exception):
+        return _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return None
+
+
+def upright(image: Image.Image) -> Image.Image:
     """`ImageOps.exif_transpose` also writes the other tags again, and fails on any that a camera got wrong."""
     image.load()
-    turn = None
-    with suppress(Exception):
-        turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    return image if turn is None else image.transpose(turn)
+    return image if (turn := _turn(image)) is None else image.transpose(turn)
 
 
 def _raw_mode(image: Image.Image) -> str:
@@ -124,20 +129,20 @@ def _raw_mode(image: Image.Image) -> str:
 
 def _low_bytes(picture: Picture) -> NDArray[np.uint8]:
     """Pillow keeps only the high byte of 16-bit colour. Told the other byte order, it gives the low one."""
-    with _open(picture) as image:
+    with open_image(picture) as image:
         mode = (mode := _raw_mode(image))[:-4] + _OTHER_END[mode[-4:]]
         image.tile = [  # type: ignore[attr-defined]
             tile._replace(args=mode if isinstance(tile.args, str) else (mode, *tile.args[1:]))
             for tile in image.tile  # type: ignore[attr-defined]
         ]
-        return np.asarray(_upright(image))[..., :3]
+        return np.asarray(upright(image))[..., :3]
 
 
 def read(picture: Picture) -> Source:
     """Decodes to the end, since a truncated file has a sound header."""
-    with _open(picture) as opened:
+    with open_image(picture) as opened:
         stored = _raw_mode(opened)
-        image = _upright(opened)
+        image = upright(opened)
         if image.mode.startswith(("I", "F")):
             short = image.mode.startswith("I;16") or opened.format in ("PPM", "PNG")
             kind = np.float32 if image.mode == "F" else np.uint16 if short else np.int32
@@ -152,18 +157,26 @@ def read(picture: Picture) -> Source:
     return Source(values[..., :3], alpha)
 
 
+def window(size: tuple[int, int], card: Card) -> tuple[float, float, float, float]:
+    """The left, top, right and bottom of what the model sees of a picture so wide and high. Padding lies outside it."""
+    (width, height), (rows, columns) = size, card.shape
+    across, down = (side * (1 if size == (columns, rows) else card.crop) for side in size)
+    if card.resize != "stretch":
+        scale = (min if card.resize == "crop" else max)(across / columns, down / rows)
+        across, down = scale * columns, scale * rows
+    return (width - across) / 2, (height - down) / 2, (width + across) / 2, (height + down) / 2
+
+
 def fitted(image: Image.Image, card: Card) -> NDArray[np.uint8]:
     """At the model's size, channels last. An image that already has that size has been prepared, and stays as it is."""
-    assert card.image_size
-    size, method = (card.image_size, card.image_size), Image.Resampling[card.interpolation.upper()]
-    margin = (1 - card.crop) / 2
-    if image.size != size and card.resize == "crop":
-        image = ImageOps.fit(image, size, method, bleed=margin)
-    elif image.size != size and card.resize == "stretch":
-        corners = (margin * image.width, margin * image.height, (1 - margin) * image.width, (1 - margin) * image.height)
-        image = image.resize(size, method, corners)
+    size, method = card.shape[::-1], Image.Resampling[card.interpolation.upper()]
+    left, top, right, bottom = window(image.size, card)
+    if image.size != size and card.resize != "pad":
+        image = image.resize(
+            size, method, (max(0, left), max(0, top), min(image.width, right), min(image.height, bottom))
+        )
     elif image.size != size:
-        scale = card.image_size / card.crop / max(image.size)
+        scale = size[0] / (right - left)
         scaled = image.resize((max(1, round(scale * image.width)), max(1, round(scale * image.height))), method)
         image = Image.new("RGB", size, card.fill).convert(image.mode)
         image.paste(scaled, (round((size[0] - scaled.width) / 2), round((size[1] - scaled.height) / 2)))

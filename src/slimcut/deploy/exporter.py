@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from slimcut.card import updated
 from slimcut.deploy.checkpoint import serialise
 from slimcut.deploy.measure import Timing, timings
 from slimcut.deploy.onnx import fp16
@@ -17,7 +18,6 @@ from slimcut.deploy.onnx.layer_times import layer_times
 from slimcut.deploy.onnx.precision import Export, export
 from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.onnx.tracing import Tracer
-from slimcut.deploy.store import updated
 from slimcut.deploy.target import WEIGHT_BYTES, Target
 from slimcut.errors import ExportError, SlimcutError
 from slimcut.graph.example import batch_size
@@ -26,6 +26,7 @@ from slimcut.models.heads import find_heads
 from slimcut.models.identify import identify
 from slimcut.pruning.calibration import Calibration, default_samples
 from slimcut.pruning.costs import Gauge, LayerTime, count_params
+from slimcut.pruning.distance import Distance
 
 _HEAD_SHARE = 0.05  # of the parameters: a larger head would take much of what a lower precision saves
 _FEWEST_SAMPLES = 64
@@ -62,7 +63,7 @@ class Exporter:
             self.kept = dict.fromkeys(_named_layers(model, target.keep_float), "it was named")
             last = [owner(name) for name, each in model.named_parameters() if each.ndim > 1][-1:]
             self._heads = last if example is None else find_heads(model, example)
-        self.threads = target.latency_threads or torch.get_num_threads()
+        self.threads = target.threads
         self.uncut: OnnxModel | None = None
         self.uncut_ms = 0.0
 
@@ -85,14 +86,16 @@ class Exporter:
         usual = 0 if self.target.precision == "fp32" else default_samples(self._example) // 4
         return max(_FEWEST_SAMPLES, usual)
 
-    def exported(self, model: nn.Module, data: Iterable[Any] | None, strictness: float = 1) -> Export:
+    def exported(
+        self, model: nn.Module, data: Iterable[Any] | None, distance: Distance | None = None, strictness: float = 1
+    ) -> Export:
         """The ONNX file, calibrated and compared with the model on `data`, or else on the example.
 
         `strictness` divides the tolerance for a lower precision.
         """
         if data is None and self.target.precision == "fp32":
             return Export(self._stand_in(model), {})
-        calibration = Calibration([self._example] if data is None else data, self._example, self.samples)
+        calibration = Calibration([self._example] if data is None else data, self._example, self.samples, distance)
         result = export(model, self._example, self.target, self._kept_in(model), calibration, self.tracer, strictness)
         self.kept |= result.kept
         return Export(result.content, self._kept_in(model))

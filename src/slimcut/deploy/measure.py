@@ -1,8 +1,8 @@
-"""The one way that accuracy and latency are measured."""
+"""The one way that latency is measured."""
 
 import statistics
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,40 +10,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimcut.errors import SlimcutError
-from slimcut.graph.activation import class_logits
 from slimcut.graph.example import call, tensors_in
 from slimcut.graph.state import copy_with
 from slimcut.progress import tracked
-
-
-def predictions(
-    predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[torch.Tensor, torch.Tensor]], activation: str | None
-) -> tuple[torch.Tensor, torch.Tensor]:
-    """For each image, the class that scores highest, and its label."""
-    guesses, truths = [torch.zeros(0).long()], [torch.zeros(0).long()]
-    with torch.no_grad():
-        for images, labels in batches:
-            output = next(tensors_in(predict(images)))
-            logits = class_logits(output, len(images), activation) if not output.numel() % len(images) else output
-            if logits.ndim != 2 or logits.shape[1] <= labels.max():
-                raise SlimcutError(
-                    f"The model gives outputs of shape {tuple(output.shape)}, not one score for each of the classes."
-                )
-            guesses.append(logits.argmax(1).cpu())
-            truths.append(labels.cpu())
-    return torch.cat(guesses), torch.cat(truths)
-
-
-def right_answers(
-    predict: Callable[[torch.Tensor], Any], batches: Iterable[tuple[torch.Tensor, torch.Tensor]], activation: str | None
-) -> torch.Tensor:
-    return torch.eq(*predictions(predict, batches, activation))
-
-
-def accuracy(right: torch.Tensor) -> float:
-    """Top-1, from 0 to 1."""
-    return int(right.sum()) / len(right)
 
 
 @dataclass(frozen=True)
@@ -52,9 +21,6 @@ class Timing:
 
     median: float
     quartiles: tuple[float, float]
-
-    def figures(self) -> dict[str, Any]:
-        return {"latency_ms": self.median, "latency_quartiles_ms": list(self.quartiles)}
 
 
 def timings(calls: Sequence[Callable[[], object]], rounds: int = 7, seconds: float = 0.02) -> list[Timing]:

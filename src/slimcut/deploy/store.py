@@ -4,16 +4,14 @@ import math
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from slimcut.card import Card, with_card
+from slimcut.card import with_card
 from slimcut.deploy.checkpoint import Checkpoint, read_checkpoint, serialise
 from slimcut.errors import SlimcutError
 from slimcut.graph.masks import unmasked, with_masks_applied
@@ -26,13 +24,6 @@ from slimcut.pruning.cut import cut
 from slimcut.pruning.plan import plan_of
 
 _SPARE_WEIGHTS = 100_000_000  # for a head that is built and then replaced
-
-
-def updated(card: Card, preprocessing: dict[str, Any]) -> Card:
-    """The card with those parts of its preprocessing that are given."""
-    for name in preprocessing.keys() - card.preprocessing().keys():
-        raise SlimcutError(f"Unknown argument {name}. A model carries {', '.join(card.preprocessing())}.")
-    return replace(card, **{name: value for name, value in preprocessing.items() if value is not None})
 
 
 def to_bytes(model: nn.Module) -> bytes:

@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import torch
+
 from slimcut.errors import SlimcutError
 
 WEIGHT_BYTES = {"fp32": None, "fp16": 2, "int8": 1}  # None leaves a weight in its own type
@@ -28,3 +30,7 @@ class Target:
             self.latency_threads is None or 1 <= self.latency_threads <= 1024
         ):
             raise SlimcutError("The batch and the number of threads to time on are whole numbers from 1 to 1024.")
+
+    @property
+    def threads(self) -> int:
+        return self.latency_threads or torch.get_num_threads()

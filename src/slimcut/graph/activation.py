@@ -1,11 +1,10 @@
-"""Read a classifier's output as one logit for each class, whatever the model ends in."""
+"""Find the softmax or sigmoid that a model ends in, and undo it."""
 
 from typing import Any
 
 import torch
 from torch import nn
 
-from slimcut.graph.example import tensors_in
 from slimcut.graph.record import record
 from slimcut.graph.rules import COPIES, VIEWS
 from slimcut.graph.state import copy_with
@@ -30,17 +29,17 @@ def final_activation(model: nn.Module, example: Any, train: bool = False) -> str
             if op.name == "sigmoid":
                 return "sigmoid"
             wanted = [value.id for value in op.inputs[:1] if op.name in _UNCHANGING]
-    rows = results[0].flatten(1) if results and results[0].ndim > 2 else results[0] if results else None
-    return "softmax" if rows is not None and are_probabilities(rows) else None
+    return "softmax" if results and ends_in_softmax(results[0]) else None
+
+
+def ends_in_softmax(output: torch.Tensor) -> bool:
+    """Over all of a sample's scores, or over the channels at each position of a map."""
+    return output.ndim > 1 and any(map(are_probabilities, (output.flatten(1), output.movedim(1, -1).flatten(0, -2))))
 
 
 def log_chances(chances: torch.Tensor) -> torch.Tensor:
     return (chances.float().clamp_min(0) + _LEAST_CHANCE).log()
 
 
-def class_logits(result: Any, count: int, activation: str | None) -> torch.Tensor:
-    """(count, classes), from a model's result for `count` images. A single score is that of the second of two."""
-    scores = next(tensors_in(result)).reshape(count, -1)
-    if activation:
-        scores = log_chances(scores) - (log_chances(1 - scores) if activation == "sigmoid" else 0)
-    return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+def logits_of(scores: torch.Tensor, activation: str | None) -> torch.Tensor:
+    return log_chances(scores) - (log_chances(1 - scores) if activation == "sigmoid" else 0) if activation else scores

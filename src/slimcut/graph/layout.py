@@ -1,4 +1,4 @@
-"""Choose the device and the memory format to run a model in."""
+"""Choose the memory format to run a model in."""
 
 from typing import Any
 
@@ -7,10 +7,6 @@ from torch import nn
 
 from slimcut.graph.record import record
 from slimcut.graph.state import copy_with
-
-
-def best_device() -> torch.device:
-    return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
 def use_fast_format(model: nn.Module, example: Any) -> None:

@@ -11,16 +11,17 @@ from torch import nn
 from slimcut.card import IMAGENET_MEAN, IMAGENET_STD, Card, with_card
 from slimcut.errors import SlimcutError, first_line
 from slimcut.models.cifar_resnet import DEPTHS, CifarResNet
+from slimcut.models.unet import WIDTHS, UNet, parse_widths
 from slimcut.models.vgg import LAYOUTS, VGG, parse_layout
 
-BUILT_IN = (*LAYOUTS, *DEPTHS)
+BUILT_IN = (*LAYOUTS, *DEPTHS, "unet")
 TORCHVISION_FLAGS = ("aux_logits", "transform_input")  # these change the network, and `weights=` changes them
 _CROP_MODES = {"squash": "stretch", "border": "pad"}  # timm's
 _OPTIONS = {*TORCHVISION_FLAGS, "in_chans", "num_classes"}
 
 
 def is_architecture(name: str) -> bool:
-    return name in BUILT_IN or name.startswith(("vgg:", "timm:", "torchvision:"))
+    return name in BUILT_IN or name.startswith(("vgg:", "unet:", "timm:", "torchvision:"))
 
 
 def build(
@@ -39,7 +40,7 @@ def build(
     if not is_architecture(name):
         raise SlimcutError(
             f"Unknown model {name!r}.{_suggestion(name, BUILT_IN)} A model is a built-in (vgg11-slim, cifar-resnet56, "
-            f"vgg:32,M,64,M), timm:NAME, torchvision:NAME, file.py:factory or a .safetensors file that slimcut saved."
+            f"vgg:32,M,64,M, unet), timm:NAME, torchvision:NAME, file.py:factory or a file that slimcut saved."
         )
     if library in ("timm", "torchvision"):
         try:
@@ -52,6 +53,10 @@ def build(
             raise SlimcutError(f"Cannot {'fetch' if pretrained else 'build'} {name} ({first_line(error)}).") from error
     if pretrained:
         raise SlimcutError(f"{name} has no pretrained weights. Give a file with --weights, or train it from scratch.")
+    if library == "unet":
+        return with_card(
+            UNet(parse_widths(member or WIDTHS)), Card(name, trained=False, mean=IMAGENET_MEAN, std=IMAGENET_STD)
+        )
     model = CifarResNet(DEPTHS[name]) if name in DEPTHS else VGG(parse_layout(LAYOUTS.get(name, member)))
     return with_card(model, Card(name, trained=False, image_size=32, mean=IMAGENET_MEAN, std=IMAGENET_STD))
 
@@ -88,6 +93,8 @@ def _from_torchvision(name: str, pretrained: bool, options: dict[str, Any], trai
         options["init_weights"] = False  # their own initialisation warns that it is slow
         options.setdefault("transform_input", trained)
     model: nn.Module = models.get_model(name, weights=weights if pretrained else None, **options)
+    if getattr(model, "aux_classifier", None) is not None:  # a segmenter's second output, which only helps training
+        model.aux_classifier = None  # type: ignore[assignment]
     preset = vars(weights.transforms())
     size = preset.get("crop_size", [224])[0]
     mean, std = preset.get("mean", IMAGENET_MEAN), preset.get("std", IMAGENET_STD)

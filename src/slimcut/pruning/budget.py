@@ -3,18 +3,19 @@
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from slimcut.graph.flow import Mask
 from slimcut.pruning.costs import Cost
 from slimcut.pruning.select.steps import Steps
-from slimcut.units import format_count, format_latency, format_size, parse_count, parse_latency, parse_size
+from slimcut.units import format_count, format_latency, format_size, is_relative, parse_count, parse_latency, parse_size
 
 TOLERANCE = 0.03  # a cut may land this far under its budget
 _AIM = 0.01
 _LOOK_AHEAD = 300
 _TINY = 1e-9
+_WHOLE = 10**12  # that a percentage is read against
 
 Amount = int | float | str
 
@@ -24,45 +25,51 @@ class _Metric:
     argument: str
     name: str
     parse: Callable[[Any, str, Any], float]
-    exactly: Callable[[float], str]
     show: Callable[[Any, bool], str]
     suffix: str = ""
 
 
 _METRICS = {
-    "bytes": _Metric("max_size", "size", parse_size, "{:.0f}B".format, format_size),
-    "params": _Metric(
-        "max_params", "parameter", parse_count, lambda n: f"{n / 1000:.3f}k", format_count, " parameters"
-    ),
-    "macs": _Metric("max_macs", "MAC", parse_count, lambda n: f"{n / 1000:.3f}k", format_count, " MACs"),
-    "latency_ms": _Metric("max_latency", "latency", parse_latency, "{:.9f}ms".format, format_latency),
+    "bytes": _Metric("max_size", "size", parse_size, format_size),
+    "params": _Metric("max_params", "parameter", parse_count, format_count, " parameters"),
+    "macs": _Metric("max_macs", "MAC", parse_count, format_count, " MACs"),
+    "latency_ms": _Metric("max_latency", "latency", parse_latency, format_latency),
 }
 ARGUMENTS = tuple(metric.argument for metric in _METRICS.values())
 
 
 @dataclass(frozen=True)
 class Budget:
-    limits: Mapping[str, float]  # by field of Cost
+    limits: Mapping[str, float] = field(default_factory=dict)  # by field of Cost
+    shares: Mapping[str, float] = field(default_factory=dict)  # of a model's own cost, until `of` makes limits of them
 
     @classmethod
-    def parse(cls, whole: Cost, amounts: Mapping[str, Any]) -> "Budget":
-        """From those of ARGUMENTS that are in `amounts` and not None. Percentages are shares of `whole`."""
-        given = ((key, metric, amounts.get(metric.argument)) for key, metric in _METRICS.items())
-        return cls(
-            {
-                key: metric.parse(amount, f"the {metric.name} budget", whole.as_dict()[key])
-                for key, metric, amount in given
-                if amount is not None
-            }
-        )
+    def parse(cls, **amounts: Any) -> "Budget":
+        """From those of ARGUMENTS that are given and not None."""
+        limits, shares = {}, {}
+        for key, metric in _METRICS.items():
+            if (amount := amounts.get(metric.argument)) is not None:
+                number = metric.parse(amount, f"the {metric.name} budget", _WHOLE)
+                if is_relative(amount):
+                    shares[key] = number / _WHOLE
+                else:
+                    limits[key] = number
+        return cls(limits, shares)
 
-    def as_arguments(self) -> dict[str, Any]:
-        """The same limits as a Request takes them, no longer relative to any model."""
-        return {_METRICS[key].argument: _METRICS[key].exactly(limit) for key, limit in self.limits.items()}
+    def __bool__(self) -> bool:
+        return bool(self.limits or self.shares)
+
+    def __contains__(self, key: str) -> bool:
+        return key in self.limits or key in self.shares
+
+    def of(self, whole: Cost) -> "Budget":
+        """No longer relative to any model."""
+        limits = {**self.limits, **{key: share * whole.as_dict()[key] for key, share in self.shares.items()}}
+        return Budget({key: limits[key] for key in _METRICS if key in limits}).scaled(1)
 
     def scaled(self, factor: float) -> "Budget":
         scaled = {key: factor * limit for key, limit in self.limits.items()}
-        return Budget({key: limit if key == "latency_ms" else max(1, int(limit)) for key, limit in scaled.items()})
+        return Budget({key: each if key == "latency_ms" else max(1, int(each + 1e-6)) for key, each in scaled.items()})
 
     def loads(self, cost: Cost) -> dict[str, float]:
         return {key: cost.as_dict()[key] / max(limit, _TINY) for key, limit in self.limits.items()}

@@ -9,6 +9,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from slimcut.errors import SlimcutError
 from slimcut.graph.example import batch_size, tensors_in
+from slimcut.pruning.distance import Distance
 
 _MOST_HELD, _MOST_HELD_VALUES = 2048, 170_000_000  # samples in memory, and the numbers in them
 _HELD_OUT = 1 / 9
@@ -30,7 +31,10 @@ class Calibration:
     `held_out` is empty if the data is a single sample, or a single batch that cannot be split.
     """
 
-    def __init__(self, data: Iterable[Any], example: Any, samples: int | None = None) -> None:
+    def __init__(
+        self, data: Iterable[Any], example: Any, samples: int | None = None, distance: Distance | None = None
+    ) -> None:
+        self.distance = distance or Distance()  # by which outputs on these samples are compared
         if samples is not None and not (isinstance(samples, int) and samples >= 1):
             raise SlimcutError(f"The number of calibration samples is a whole number from 1 up, not {samples!r}.")
         self._data, self._example = _shuffled(data), example

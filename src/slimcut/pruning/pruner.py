@@ -1,6 +1,6 @@
 """Prune a model: choose, check, cut, recover and measure, again until the result is both right and in budget."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -29,6 +29,7 @@ from slimcut.pruning.select.choose import Steering, for_budget, for_selector
 from slimcut.pruning.select.selectors import protected
 from slimcut.pruning.verify.analysis import Analysis
 
+MISSED = "No cut lands closer to"
 _COLLAPSE = 0.9
 
 
@@ -59,7 +60,8 @@ def plain_modes() -> Iterator[None]:
 class Pruner:
     """One model, analysed and scored once, from which any number of cuts can be made.
 
-    `gauge` measures a model as it will be deployed. `steering` stands in for the request's criterion.
+    `data` is drawn only if a method needs it. `gauge` measures a model as it will be deployed. `steering` stands in
+    for the request's criterion.
     """
 
     @plain_modes()
@@ -67,15 +69,14 @@ class Pruner:
         self,
         model: nn.Module,
         example: Any,
-        data: Iterable[Any] | None = None,
-        samples: int | None = None,
+        data: Callable[[], Calibration] | None = None,
         unused: Collection[str] = (),
         gauge: Gauge | None = None,
         steering: Steering | None = None,
     ) -> None:
         self._analysis = Analysis(model, example, unused)
         model = self._analysis.model
-        self.model, self._example, self._data, self._samples = model, example, data, samples
+        self.model, self._example, self._data = model, example, data
         self._gauge, self._steering = gauge or Gauge(), steering
         self._wholes: dict[tuple[bool, bool], Cost] = {}
         self._scores: dict[str, Scores] = {}
@@ -87,14 +88,14 @@ class Pruner:
     @cached_property
     def _calibration(self) -> Calibration:
         assert self._data is not None
-        return Calibration(self._data, self._example, self._samples)
+        return self._data()
 
     @property
     def graph(self) -> ChannelGraph:
         return self._analysis.graph
 
     def _size(self, model: nn.Module, request: Request) -> int:
-        if request.max_size is not None and self._gauge.size:
+        if "bytes" in request.budget and self._gauge.size:
             return self._gauge.size(model)
         return tensor_bytes(model, self._gauge)
 
@@ -105,10 +106,10 @@ class Pruner:
     @plain_modes()
     def whole(self, request: Request) -> Cost:
         """The uncut model's cost. Its files are measured and timed only if the request limits that."""
-        needs = request.max_size is not None, request.max_latency is not None
+        needs = "bytes" in request.budget, "latency_ms" in request.budget
         if needs not in self._wholes:
             macs = count_macs(self.graph.traces[0], batch_size(self._example))
-            latency = self._latency(self.model) if request.max_latency is not None else 0
+            latency = self._latency(self.model) if needs[1] else 0
             self._wholes[needs] = Cost(count_params(self.model), macs, self._size(self.model, request), latency)
         return self._wholes[needs]
 
@@ -136,47 +137,29 @@ class Pruner:
         gates = channel_gates(graph, stored_tensors(self.model), homes)
         return np.where(protected(graph, request.protect), np.inf, gates)
 
-    @plain_modes()
     def prune(self, request: Request) -> PruneResult:
         """Cut and recover."""
-        method = request.methods(self._data is not None)[1]
-        reserve = 0
-        while True:
-            result = self.cut(request, reserve=reserve)
-            if method == "none":
-                return result
-            mended = recover(Cut(self.model, result.model, result.plan, self._example), method, self._calibration)
-            if mended is None:
-                note = (
-                    "The refit was further from the original than the plain cut on held-out samples, so it is not kept."
-                )
-                return replace(result, warnings=(*result.warnings, note))
-            after = replace(result.after, bytes=self._size(mended, request))
-            if not request.has_budget or request.budget(result.before).load(after) <= 1:
-                return replace(result, model=mended, after=after, recovery=method)
-            # An ONNX file stores equal tensors once, and recovery has made some of them differ.
-            reserve = max(reserve + 1, after.bytes - result.after.bytes)
+        return self.cut(request, recovery=request.methods(self._data is not None)[1])
 
     @plain_modes()
-    def cut(self, request: Request, fold: bool = True, reserve: int = 0) -> PruneResult:
-        """A checked cut, not recovered, that leaves `reserve` bytes of a size budget free.
+    def cut(self, request: Request, fold: bool = True, reserve: int = 0, recovery: str = "none") -> PruneResult:
+        """A checked cut that leaves `reserve` bytes of a size budget free. This is the loop that lands on a budget.
 
         Turn `fold` off for an untrained model, whose removed channels emit nothing worth keeping.
         """
         model, example, analysis = self.model, self._example, self._analysis
-        criterion = request.methods(self._data is not None)[0]
-        before = self.whole(request)
-        budget = request.budget(before)
-        aim = Aim(budget, before.bytes - tensor_bytes(model, self._gauge) + reserve)
-        if request.has_budget and budget.load(before) <= 1:
+        criterion, before = request.methods(self._data is not None)[0], self.whole(request)
+        budget, overhead = request.budget.of(before), before.bytes - tensor_bytes(model, self._gauge)
+        if budget and budget.load(before) <= 1:
             raise NothingCutError(
                 f"Nothing to cut: at {budget.describe(before)} the model is already within {budget.describe()}."
             )
+        aim = Aim(budget, overhead + reserve)
         while True:
             graph = analysis.graph
             predict = CostModel(model, example, graph, self._gauge, before.latency_ms)
             gates, scores = self._gates(request), self.scores(request)
-            if request.has_budget:
+            if budget:
                 keep = for_budget(graph, scores, request, aim.room, predict, criterion in FROM_DATA, self._steering)
             else:
                 keep = for_selector(graph, gates, scores, request)
@@ -188,34 +171,45 @@ class Pruner:
             after = replace(predicted, params=count_params(smaller), bytes=self._size(smaller, request))
             if before.latency_ms and not (self._steering and self._steering.rough):
                 after = replace(after, latency_ms=self._latency(smaller))
-            if not request.has_budget:
-                break
             expected = replace(after, bytes=after.bytes + reserve)
-            if not aim.is_under(expected) and aim.room.load(predicted) > 1:
-                if budget.load(expected) <= 1:  # the deepest cut, with no margin for noise
-                    break
+            deepest = budget and not aim.is_under(expected) and aim.room.load(predicted) > 1
+            if deepest and budget.load(expected) > 1:
                 raise UnreachableBudgetError(
                     f"The budget of {budget.describe()} is out of reach. The smallest reachable is "
                     f"{budget.describe(expected)}.{_obstacles(graph)}"
                 )
-            if aim.settles(predicted, expected):
+            if budget and not deepest and not aim.settles(predicted, expected):
+                continue
+            if keep.all():
+                raise NothingCutError(f"The cut removes no channel. {_why_nothing(graph, gates, request)}")
+            cut = Cut(model, smaller, plan, example)
+            mended = None if recovery == "none" else recover(cut, recovery, self._calibration)
+            final = after if mended is None else replace(after, bytes=self._size(mended, request))
+            if not budget or budget.load(final) <= 1:
                 break
+            # An ONNX file stores equal tensors once, and recovery has made some of them differ.
+            reserve = max(reserve + 1, final.bytes - after.bytes)
+            aim = Aim(budget, overhead + reserve)
 
-        if keep.all():
-            raise NothingCutError(f"The cut removes no channel. {_why_nothing(graph, gates, request)}")
         widths = {name: (len(ids), int(keep[ids].sum())) for name, ids in graph.layers.items()}
         warnings = [
             f"{name} loses over {_COLLAPSE:.0%} of its channels: {new} of {old} remain. Protect it if accuracy suffers."
             for name, (old, new) in widths.items()
             if old - new > _COLLAPSE * old and name in graph.producers
         ]
-        if request.has_budget and not aim.is_close(expected):
-            warnings.append(f"No cut lands closer to {budget.describe()} than {budget.describe(after)}.")
+        if budget and not aim.is_close(expected):
+            warnings.append(f"{MISSED} {budget.describe()} than {budget.describe(after)}.")
         if obstacles := _obstacles(graph):
             warnings.append(f"Some channels cannot be cut.{obstacles}")
+        if mended is None and recovery != "none":
+            warnings.append(
+                "The refit was further from the original than the plain cut on held-out samples, so it is not kept."
+            )
+        if mended is None:
+            mended, recovery = smaller, "none"
         removed = float(1 - keep[np.isfinite(scores) & ~graph.pinned].mean())
         return PruneResult(
-            smaller, plan, graph, before, after, widths, removed, criterion, "none", smaller, tuple(warnings)
+            mended, plan, graph, before, final, widths, removed, criterion, recovery, smaller, tuple(warnings)
         )
 
 

@@ -1,11 +1,10 @@
 """What to cut: a budget or one classic selector, with the options that qualify it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from slimcut.errors import SlimcutError
-from slimcut.pruning.budget import ARGUMENTS, Amount, Budget
-from slimcut.pruning.costs import Cost
+from slimcut.pruning.budget import Budget
 from slimcut.pruning.score.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.units import parse_share
 
@@ -14,9 +13,7 @@ RECOVERIES = ("refit", "bn", "none")
 
 @dataclass(frozen=True)
 class Request:
-    max_size: Amount | None = None
-    max_params: Amount | None = None
-    max_macs: Amount | None = None
+    budget: Budget = field(default_factory=Budget)
     ratio: float | str | Mapping[str, float | str] | None = None
     threshold: float | None = None
     scope: str = "global"
@@ -24,10 +21,9 @@ class Request:
     round_to: int | None = None
     criterion: str | None = None
     recovery: str | None = None
-    max_latency: Amount | None = None
 
     def __post_init__(self) -> None:
-        if self.has_budget + (self.ratio is not None) + (self.threshold is not None) != 1:
+        if bool(self.budget) + (self.ratio is not None) + (self.threshold is not None) != 1:
             raise SlimcutError(
                 "Say how much to cut in exactly one way: a budget (max size, params, MACs or latency, or several "
                 "of them), a ratio, or a threshold."
@@ -46,14 +42,6 @@ class Request:
         if isinstance(self.protect, str):
             object.__setattr__(self, "protect", (self.protect,))
         self.shares()
-        self.budget(Cost(1, 1, 1, 1))  # a misspelt one is refused before any slow work
-
-    @property
-    def has_budget(self) -> bool:
-        return any(getattr(self, name) is not None for name in ARGUMENTS)
-
-    def budget(self, whole: Cost) -> Budget:
-        return Budget.parse(whole, vars(self))
 
     def methods(self, has_data: bool) -> tuple[str, str]:
         """The criterion and the recovery: as asked, or else the best that is possible."""

@@ -7,10 +7,13 @@ from functools import cache
 import matplotlib.style
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.font_manager import FontProperties, findfont, get_font
+from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator, NullFormatter, PercentFormatter, StrMethodFormatter
+from PIL import Image
 
 from slimcut.card import MAKER
 from slimcut.progress import tracked
@@ -52,50 +55,83 @@ def _legend(figure: Figure) -> None:
     figure.legend(loc="outside upper center", ncols=5, frameon=False)
 
 
+def _score_axis(axis: Axis, run: Run, label: str) -> None:
+    axis.set_label_text(label + f" ({run.metric.unit})" * (run.metric.unit not in ("", "%")))
+    if run.metric.is_share:
+        axis.set_major_formatter(PercentFormatter(1))
+
+
+def _examples(run: Run) -> Figure | None:
+    if not run.examples or not (examples := run.examples.examples):
+        return None
+    grid = [[each and Image.open(io.BytesIO(each), formats=["PNG"]) for each in row.pictures] for row in examples]
+    shown = (
+        sorted(run.classes, key=lambda row: row.number)
+        if run.examples.colours and len(run.classes) <= _NAMED_CLASSES
+        else []
+    )
+    aspect = min(2, first.height / first.width) if (first := grid[0][0]) else 1
+    figure = _figure(0.5 + 0.2 * (len(shown) // 6) + len(grid) * (0.05 + aspect * (_WIDTH - 0.5) / 4))
+    titles = ("Image", "Truth", "Before" + " (untrained)" * (not run.starts_trained), [*run.afters][-1].capitalize())
+    for number, (row, pictures) in enumerate(zip(figure.subplots(len(grid), 4, squeeze=False), grid, strict=True)):
+        for axes, picture, title in zip(row, pictures, titles, strict=True):
+            axes.set(xticks=[], yticks=[], title=title * (not number))
+            axes.spines[:].set(visible=True, color=_GREY)
+            if picture:
+                axes.imshow(picture.convert("RGB"), interpolation="nearest")
+        row[0].set_ylabel(_label(examples[number].name, number)[-24:], size=7)
+    if patches := [
+        Patch(facecolor=run.examples.colours[row.number], edgecolor=_GREY, label=_label(row.name, row.number))
+        for row in shown
+    ]:
+        figure.legend(handles=patches, loc="outside lower center", ncols=6, frameon=False)
+    return figure
+
+
 def _curves(run: Run) -> Figure | None:
     if not run.epochs:
         return None
     figure = _figure(5.2)
-    losses, accuracies = figure.subplots(2, sharex=True)
+    losses, scores = figure.subplots(2, sharex=True)
     start, cuts = 0.0, []
-    for stage in run.stages:
-        cuts += [start] * ("widths" in stage)
-        if not (epochs := stage.get("epochs")):
+    for name, stage in run.stages:
+        cuts += [start] * bool(stage.widths)
+        if not (epochs := stage.epochs):
             continue
-        places = [start + each["epoch"] for each in epochs]
+        places = [start + each.epoch for each in epochs]
         marker = "." if len(run.epochs) < 80 else None
-        losses.plot(places, [each["loss"] for each in epochs], color="dimgrey", marker=marker)
-        for key, colour, name in (("train_accuracy", "dimgrey", "training"), ("val_accuracy", _BLUE, "validation")):
-            values = [each[key] for each in epochs]
-            accuracies.plot(places, values, color=colour, marker=marker, label=None if start else name)
-        losses.annotate(stage["name"], (start, 1), (3, 3), losses.get_xaxis_transform(), "offset points", size=8)
+        losses.plot(places, [each.loss for each in epochs], color="dimgrey", marker=marker)
+        for key, colour, split in (("train_score", "dimgrey", "training"), ("val_score", _BLUE, "validation")):
+            if None not in (values := [getattr(each, key) for each in epochs]):
+                scores.plot(places, values, color=colour, marker=marker, label=None if start else split)
+        losses.annotate(name, (start, 1), (3, 3), losses.get_xaxis_transform(), "offset points", size=8)
         losses.axvline(start, color=_GREY)
-        sizes = [each.get("params") for each in epochs]
+        sizes = [each.params for each in epochs]
         cuts += [place - 0.5 for place, old, new in zip(places[1:], sizes, sizes[1:], strict=False) if new != old]
         start = places[-1]
     for number, place in enumerate(cuts):
-        for axes in (losses, accuracies):
+        for axes in (losses, scores):
             axes.axvline(
                 place, color=_RED, linestyle="--", linewidth=1, label=None if number or axes is losses else "cut"
             )
     losses.set_ylabel("Training loss")
-    accuracies.set(ylabel="Accuracy", xlabel="Epochs, over all stages")
-    accuracies.yaxis.set_major_formatter(PercentFormatter(1))
+    scores.set_xlabel("Epochs, over all stages")
+    _score_axis(scores.yaxis, run, run.metric.title)
     _legend(figure)
     return figure
 
 
 def _gammas(run: Run) -> Figure | None:
-    if not any(run.before.get("gammas", ())):
+    if not any(run.before.gammas):
         return None
-    edges, threshold = run.result["gamma_edges"], run.config["recipe"]["prune"].get("threshold")
+    edges, threshold = run.result.gamma_edges, run.setup.recipe["prune"].get("threshold")
     figure = _figure(3.6)
     last, *first = figure.subplots(1, 1 + bool(run.epochs), squeeze=False)[0][::-1]
-    last.stairs(run.before["gammas"], edges, fill=True, color=_GREY, label="before")
-    last.stairs(run.after["gammas"], edges, color=_BLUE, linewidth=1.5, label=[*run.afters][-1])
+    last.stairs(run.before.gammas, edges, fill=True, color=_GREY, label="before")
+    last.stairs(run.after.gammas, edges, color=_BLUE, linewidth=1.5, label=[*run.afters][-1])
     last.set_ylabel("Channels")
     for axes in first:
-        counts = np.ma.masked_equal([epoch["gammas"] for epoch in run.epochs], 0)
+        counts = np.ma.masked_equal([epoch.gammas for epoch in run.epochs], 0)
         mesh = axes.pcolormesh(edges, np.arange(len(counts) + 1) + 0.5, counts, cmap="viridis_r")
         figure.colorbar(mesh, label="Channels")
         axes.set_ylabel("Epoch, over all stages")
@@ -112,7 +148,7 @@ def _gammas(run: Run) -> Figure | None:
 
 
 def _masks(run: Run) -> Figure | None:
-    if not (masks := run.after.get("masks")):
+    if not (masks := run.after.masks):
         return None
     figure, axes = _rows([_label(name, number) for number, name in enumerate(masks)])
     columns = np.arange(min(4096, 4 * max(map(len, masks.values()))))
@@ -127,10 +163,10 @@ def _masks(run: Run) -> Figure | None:
 
 
 def _widths(run: Run) -> Figure | None:
-    masks = {name: each["masks"] for name, each in run.afters.items() if "masks" in each}
+    masks = {name: each.masks for name, each in run.afters.items() if each.masks}
     kept = {name: [mask.count("1") for mask in layers.values()] for name, layers in masks.items()}
-    full = {name: len(mask) for name, mask in run.after.get("masks", {}).items()}
-    if cuts := [stage["widths"] for stage in run.stages if "widths" in stage and not masks]:
+    full = {name: len(mask) for name, mask in run.after.masks.items()}
+    if cuts := [stage.widths for _, stage in run.stages if stage.widths and not masks]:
         full = {name: old for name, (old, _) in cuts[0].items()}
         kept = {"after": [new for _, new in cuts[-1].values()]}
     if not full:
@@ -152,7 +188,7 @@ def _stages(run: Run) -> Figure | None:
     if len(steps := run.steps) < 2:
         return None
     figure, axes = _rows([step.name for step in steps], 0.36)
-    split = run.result["split"]
+    split = run.result.split
     series = (
         ("validation images" + " (held out of train/)" * (split == "val"), [step.validation for step in steps]),
         (f"{split} images", [step.reported for step in steps]),
@@ -160,29 +196,30 @@ def _stages(run: Run) -> Figure | None:
     for shift, colour, (name, values) in zip((-0.2, 0.2), (_GREY, _BLUE), series, strict=True):
         known = {row + shift: value for row, value in enumerate(values) if value is not None}
         bars = axes.barh(list(known), list(known.values()), 0.38, color=colour, label=name)
-        axes.bar_label(bars, fmt="{:.1%}", padding=3, size=8)
-    axes.set(xlim=(0, 1.07), xlabel="Accuracy")
-    axes.xaxis.set_major_formatter(PercentFormatter(1))
+        axes.bar_label(bars, fmt=run.metric.show, padding=3, size=8)
+    axes.set_xlim(right=1.07 if run.metric.is_share else 1.08 * axes.get_xlim()[1])
+    _score_axis(axes.xaxis, run, run.metric.title)
     _legend(figure)
     return figure
 
 
 def _tradeoff(run: Run, points: list[tuple[int, float, str]]) -> tuple[Figure, Axes]:
-    """Each point is a number of parameters, an accuracy and a note."""
+    """Each point is a number of parameters, a score and a note."""
     figure = _figure(4.2)
     axes = figure.subplots()
-    points = [(run.before["params"], run.before["accuracy"], "")] * run.starts_trained + points
-    compressions = [run.before["params"] / params for params, _, _ in points]
-    axes.plot(compressions, [accuracy for _, accuracy, _ in points], "o-", color=_BLUE)
-    for compression, (_, accuracy, note) in zip(compressions, points, strict=True):
-        axes.annotate(f"{accuracy:.1%}{note}", (compression, accuracy), (13, 2), textcoords="offset points", size=7.5)
+    points = [(run.before.params, run.before.score, "")] * run.starts_trained + points
+    compressions = [run.before.params / params for params, _, _ in points]
+    axes.plot(compressions, [score for _, score, _ in points], "o-", color=_BLUE)
+    for compression, (_, score, note) in zip(compressions, points, strict=True):
+        axes.annotate(
+            run.metric.show(score) + note, (compression, score), (13, 2), textcoords="offset points", size=7.5
+        )
     axes.margins(y=0.25)
     span = max(compressions) - 1
     axes.set_xlim(1 - 0.05 * span, 1 + 1.27 * span)  # with room for the last note
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
     axes.set_xlabel("Compression (parameters before / after)")
-    axes.set_ylabel(f"Accuracy on {run.result['images']:,} {run.result['split']} images")
+    _score_axis(axes.yaxis, run, f"{run.metric.title} on {run.result.images:,} {run.result.split} images")
     axes.grid(alpha=0.25)
     return figure, axes
 
@@ -190,19 +227,21 @@ def _tradeoff(run: Run, points: list[tuple[int, float, str]]) -> tuple[Figure, A
 def _sweep(run: Run) -> Figure | None:
     if not run.levels:
         return None
-    note = "\n{params_removed:.0%} of parameters and\n{channels_removed:.0%} of channels removed"
-    figure, axes = _tradeoff(run, [(row["params"], row["accuracy"], note.format(**row)) for row in run.levels])
-    if judged := [row for row in run.levels if row["limit"] is not None]:
-        floors = [run.before["accuracy"] - row["limit"] / 100 for row in judged]
-        axes.plot([row["compression"] for row in judged], floors, "_", color=_RED, ms=22, label="acceptance limit")
+    note = "\n{0.params_removed:.0%} of parameters and\n{0.channels_removed:.0%} of channels removed"
+    figure, axes = _tradeoff(run, [(row.params, row.score, note.format(row)) for row in run.levels])
+    if judged := {row.compression or 1: row.limit for row in run.levels if row.limit is not None}:
+        percent = (1 if run.metric.is_share else abs(run.before.score)) / (100 if run.metric.higher_is_better else -100)
+        floors = [run.before.score - limit * percent for limit in judged.values()]
+        axes.plot(list(judged), floors, "_", color=_RED, ms=22, label="acceptance limit")
         _legend(figure)
     return figure
 
 
 def _rounds(run: Run) -> Figure | None:
-    stages = (stage for stage in run.result["stages"] if not stage["name"].startswith("trim"))  # a trim is no round
-    ends = {stage["params"]: stage for stage in stages if stage["params"] < run.before["params"]}
-    points = [(params, stage["accuracy"], f"\n{stage['name']}") for params, stage in ends.items()]
+    ends = {
+        stage.params: stage for stage in run.result.stages if stage.kind != "trim" and stage.params < run.before.params
+    }
+    points = [(params, stage.score, f"\n{stage.name}") for params, stage in ends.items()]
     return _tradeoff(run, points)[0] if len(points) > 1 else None
 
 
@@ -211,23 +250,24 @@ def _classes(run: Run) -> Figure | None:
         return None
     named = len(classes) <= _NAMED_CLASSES
     if named:
-        figure, axes = _rows([_label(row["name"], row["number"]) for row in classes], 0.22)
+        figure, axes = _rows([_label(row.name, row.number) for row in classes], 0.22)
     else:
         figure = _figure(3.6)
         axes = figure.subplots()
-        axes.set_xlabel(f"The {len(classes):,} classes, from the least to the most accurate")
+        axes.set_xlabel(f"The {len(classes):,} classes, from the worst to the best")
     for name, colour in (("before", _GREY), ([*run.afters][-1], _BLUE)):
-        if name in classes[0]["accuracies"]:
-            places = [row["accuracies"][name] for row in classes], range(len(classes))
+        if name in classes[0].scores:
+            places = [row.scores[name] for row in classes], range(len(classes))
             size = (9 if colour == _GREY else 5) if named else 2.5
             axes.plot(*(places if named else places[::-1]), "o", color=colour, ms=size, label=name)
-    (axes.xaxis if named else axes.yaxis).set(major_formatter=PercentFormatter(1), label_text="Accuracy")
+    _score_axis(axes.xaxis if named else axes.yaxis, run, run.metric.of_a_class)
     axes.grid(alpha=0.25)
     _legend(figure)
     return figure
 
 
 PLOTS: dict[str, Callable[[Run], Figure | None]] = {
+    "examples": _examples,
     "sweep": _sweep,
     "rounds": _rounds,
     "stages": _stages,

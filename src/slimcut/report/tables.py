@@ -1,17 +1,18 @@
-"""A sweep's levels and the accuracy by class, as CSV."""
+"""A sweep's levels and the scores by class, as CSV."""
 
 import csv
 import io
 from collections.abc import Iterable
 
+from slimcut.metric import ACCURACY
 from slimcut.report.run import Run
 
 _SWEEP = (
-    *("level", "params_removed", "channels_removed", "accuracy", "points_lost"),
+    *("level", "params_removed", "channels_removed", "score", "points_lost"),
     *("params", "compression", "macs", "bytes", "latency_ms"),
 )
 _CLASSES = ("output", "class", "images")
-CSV_HEADINGS = (",".join(_SWEEP), ",".join(_CLASSES))
+CSV_HEADINGS = (",".join(_SWEEP[:3]), ",".join(_CLASSES))
 
 
 def _csv(rows: Iterable[Iterable[object]], encoding: str) -> bytes:
@@ -24,7 +25,10 @@ def sweep_csv(run: Run) -> bytes:
     """The first row is the uncut model. Empty if the run is no sweep."""
     if not run.levels:
         return b""
-    return _csv([_SWEEP, *([round(row[key], 6) for key in _SWEEP] for row in (run.before, *run.levels))], "utf-8")
+    headings = [ACCURACY.name if key == "score" and run.metric == ACCURACY else key for key in _SWEEP]
+    return _csv(
+        [headings, *([round(getattr(row, key), 6) for key in _SWEEP] for row in (run.before, *run.levels))], "utf-8"
+    )
 
 
 def _as_text(name: str) -> str:
@@ -34,11 +38,11 @@ def _as_text(name: str) -> str:
 
 def classes_csv(run: Run) -> bytes:
     """With a byte order mark, without which Excel misreads any name that is not ASCII."""
-    classes = sorted(run.classes, key=lambda row: row["number"])
+    classes = sorted(run.classes, key=lambda row: row.number)
     if not classes:
         return b""
     rows = (
-        [row["number"], _as_text(row["name"]), row["images"], *(round(each, 6) for each in row["accuracies"].values())]
+        [row.number, _as_text(row.name), row.images, *(round(each, 6) for each in row.scores.values())]
         for row in classes
     )
-    return _csv([[*_CLASSES, *classes[0]["accuracies"]], *rows], "utf-8-sig")
+    return _csv([[*_CLASSES, *classes[0].scores], *rows], "utf-8-sig")

@@ -1,4 +1,4 @@
-"""Learn the unpruned model's softened outputs (Hinton et al., 2015) and feature maps (Romero et al., 2015)."""
+"""Learn the unpruned model's outputs and its feature maps (Romero et al., 2015)."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from slimcut.graph.activation import class_logits, final_activation
+from slimcut.graph.activation import final_activation
 from slimcut.graph.layout import fast_copy
 from slimcut.graph.state import modes
 from slimcut.pruning.linear.moments import Moments
+from slimcut.tasks import Task
 
-_TEMPERATURE = 4
 _MAPS = 2  # the last map of each of the last resolutions
 _MAP_WEIGHT = 5.0  # for its relative error
 _MOST_CURVATURE = 2.0
@@ -49,12 +49,13 @@ def _weight(widener: torch.Tensor, variance: float) -> float:
 class Teacher:
     """The student's maps have fewer channels, so a linear map, fitted at the start, widens them to the teacher's."""
 
-    def __init__(self, model: nn.Module, student: nn.Module, batches: Sequence[torch.Tensor], device: torch.device):
-        self._model, self._student = fast_copy(model, batches[0][:2]).to(device), student
-        self._activation = final_activation(model, batches[0][:2])
+    def __init__(self, model: nn.Module, student: nn.Module, task: Task, batches: Sequence[torch.Tensor]) -> None:
+        example = batches[0][:2]
+        self._model, self._student = fast_copy(model, example.cpu()).to(example.device), student
+        self._task, self._activation = task, final_activation(model, example.cpu())
         known = dict(model.named_modules())
         shared = [name for name, _ in student.named_modules() if name in known]
-        ours, theirs = self._maps(batches[0][:2].to(device), shared)
+        ours, theirs = self._maps(example, shared)
         ends = {
             each.shape[2:]: name
             for name, each in ours.items()
@@ -63,7 +64,7 @@ class Teacher:
         moments = {name: Moments() for name in list(ends.values())[-_MAPS:]}
         variances = dict.fromkeys(moments, 1e-12)
         for batch in batches:
-            ours, theirs = self._maps(batch.to(device), list(moments))
+            ours, theirs = self._maps(batch, list(moments))
             for name, each in moments.items():
                 each.add(_rows(ours[name])[None].clone(), _rows(theirs[name])[None])
                 variances[name] += float(_rows(theirs[name]).var(0).mean()) / len(batches)
@@ -84,12 +85,10 @@ class Teacher:
     def compare(self, images: torch.Tensor, forward: nn.Module, activation: str | None) -> tuple[Any, torch.Tensor]:
         """Run both models, the student through `forward`, which may wrap it. Returns its result and its loss."""
         with torch.no_grad(), _capturing(self._model, list(self._wideners)) as theirs:
-            wanted = class_logits(self._model(images.clone()), len(images), self._activation)
+            wanted = self._task.read(self._model(images.clone()), images, self._activation)
         with _capturing(self._student, list(self._wideners)) as ours:
             result = forward(images)
-        given = class_logits(result, len(images), activation)
-        given, wanted = (F.log_softmax(each / _TEMPERATURE, 1) for each in (given, wanted))
-        loss = _TEMPERATURE**2 * F.kl_div(given, wanted, reduction="batchmean", log_target=True)
+        loss = self._task.imitation(self._task.read(result, images, activation), wanted)
         for name in (name for name in self._wideners if name in ours):
             matrix, intercept = self._wideners[name]
             error = F.mse_loss(F.linear(_rows(ours[name]), matrix[0], intercept[0]), _rows(theirs[name]))

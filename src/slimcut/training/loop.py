@@ -1,4 +1,4 @@
-"""Train a classifier for a number of epochs or of seconds. Every training stage is this loop."""
+"""Train for a number of epochs or of seconds. Every training stage is this loop."""
 
 import copy
 import math
@@ -8,20 +8,24 @@ from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
-from itertools import islice
 from typing import Any
 
+import msgspec
 import torch
 from torch import nn
 
+from slimcut.data.batches import Batches
 from slimcut.errors import SlimcutError
 from slimcut.progress import log, progress_bar
 from slimcut.pruning.costs import count_params
-from slimcut.training.augmentation import USUAL_SHIFT, Survivors
+from slimcut.result import Epoch
+from slimcut.tasks import Task
+from slimcut.tasks.evaluation import evaluate
+from slimcut.tasks.symmetries import USUAL_SHIFT
 from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal, Shrinker
 from slimcut.training.sparsity import NEAR_ZERO, Penalty, gamma_histogram, gamma_magnitudes, share_near_zero
-from slimcut.training.stepper import Stepper, TrainingData, stepping
+from slimcut.training.stepper import Stepper, stepping
 from slimcut.training.team import ALONE, Team
 from slimcut.units import format_count, format_duration
 
@@ -34,7 +38,7 @@ State = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
-class Task:
+class Course:
     """Train for `schedule.epochs`; or, given `seconds`, until then or `schedule.max_epochs`.
 
     The schedule follows whichever of the two is further along, so it always runs to its end.
@@ -48,24 +52,7 @@ class Task:
     needs_sparsity: bool = True  # whether it matters if the penalty misses that
     goal: Goal | None = None  # a budget to shrink to
     teacher: nn.Module | None = None  # to distil from, if the schedule does
-    resume: State | None = None  # a checkpoint of this task
-
-
-@dataclass(frozen=True)
-class Epoch:
-    epoch: float
-    loss: float
-    train_accuracy: float
-    val_accuracy: float
-    params: int
-    near_zero: float  # the share of |gamma| under 0.01
-    lr: float
-    l1: float
-    seconds: float
-    advice: str | None
-    gammas: list[int]  # their histogram
-    unflipped: list[int] = field(default_factory=list)  # the classes that "auto" has kept from being mirrored
-    unshifted: list[int] = field(default_factory=list)
+    resume: State | None = None  # a checkpoint of this course
 
 
 @dataclass
@@ -82,75 +69,77 @@ class _Position:
 
 def train(
     model: nn.Module,
-    data: TrainingData,
-    validate: Callable[[nn.Module], float],
     task: Task,
-    device: torch.device,
+    data: Batches,
+    validation: Batches,
+    course: Course,
     team: Team = ALONE,
     keep: Callable[[State], None] | None = None,
-    vet: Callable[[nn.Module], Survivors] | None = None,
 ) -> tuple[list[Epoch], list[str]]:
-    """In place. Returns the epochs, and any warnings about the last cut.
+    """In place. Returns the epochs, and any warnings about the last cut. `keep` gets a checkpoint now and then."""
+    end = None if course.seconds is None else time.monotonic() + course.seconds
+    with stepping(model, task, data, course.schedule, course.teacher, team) as stepper:
+        return _Loop(stepper, data, validation, course, team, keep).run(end)
 
-    `keep` gets a checkpoint now and then. Without `vet`, augmentations that are set to "auto" are off.
-    """
-    end = None if task.seconds is None else time.monotonic() + task.seconds
-    with stepping(model, data, task.schedule, device, task.teacher, team) as stepper:
-        return _Loop(stepper, data, validate, task, team, keep, vet).run(end)
+
+def validate(model: nn.Module, task: Task, images: Batches, team: Team) -> float:
+    """Each rank measures its own share of the images, and all then score the whole."""
+    own = torch.arange(len(images))[team.rank :: team.size]
+    rows = evaluate(task, model.eval().__call__, images, images.in_order(own if len(own) else torch.arange(1))).rows
+    whole = rows.new_zeros(len(images), *rows.shape[1:])
+    whole[own] = rows[: len(own)]
+    return task.score(team.summed(whole))
 
 
 class _Loop:
     def __init__(
         self,
         stepper: Stepper,
-        data: TrainingData,
-        validate: Callable[[nn.Module], float],
-        task: Task,
+        data: Batches,
+        validation: Batches,
+        course: Course,
         team: Team,
         keep: Callable[[State], None] | None,
-        vet: Callable[[nn.Module], Survivors] | None,
     ) -> None:
-        self._stepper, self._data, self._validate, self._task = stepper, data, validate, task
-        self._team, self._keep, self._model, self._device = team, keep, stepper.model, stepper.example.device
-        self._vet = vet
-        self._per_epoch = data.steps(task.schedule.batch_size)
-        self._penalty = Penalty(self._model, task.schedule, task.sparsity)
-        self._shrinker = task.goal and Shrinker(
-            stepper.wrapped, stepper.example, stepper.optimisers, task.goal, team=team
+        self._stepper, self._data, self._validation, self._course = stepper, data, validation, course
+        self._team, self._keep, self._model = team, keep, stepper.model
+        self._per_epoch = data.steps(course.schedule.batch_size)
+        self._penalty = Penalty(self._model, course.schedule, course.sparsity)
+        self._shrinker = course.goal and Shrinker(
+            stepper.wrapped, stepper.example, stepper.optimisers, course.goal, team=team
         )
         self._at = _Position()
-        self._totals = torch.zeros(2, device=self._device)  # this epoch's loss and accuracy, on this rank
-        if state := task.resume:
+        self._totals = torch.zeros(2, device=data.device)  # this epoch's loss and score, on this rank
+        if state := course.resume:
             if self._shrinker:
                 self._shrinker.load_state_dict(state["shrinker"])
             stepper.load_state_dict(state["stepper"])
-            self._at = _Position(**{**state["at"], "history": [Epoch(**each) for each in state["at"]["history"]]})
-            self._totals += torch.tensor(state["totals"], device=self._device)
+            self._at = msgspec.convert(state["at"], _Position)
+            self._totals += torch.tensor(state["totals"], device=data.device)
             self._penalty.advised = any(epoch.advice for epoch in self._at.history)
-            log.info(f"{task.label} goes on from {self._at.done:.0%}.")
+            log.info(f"{course.label} goes on from {self._at.done:.0%}.")
 
     def _seed(self, *position: object) -> int:
         """Chance depends on the position alone, so there is no random state to restore."""
-        return zlib.crc32(repr((self._task.seed, self._task.label, *position)).encode())
+        return zlib.crc32(repr((self._course.seed, self._course.label, *position)).encode())
 
     def run(self, end: float | None) -> tuple[list[Epoch], list[str]]:
-        at, schedule, team = self._at, self._task.schedule, self._team
+        at, schedule, team = self._at, self._course.schedule, self._team
         most_steps = self._per_epoch * schedule.most_epochs(end is not None)
         last = time.monotonic()
         start, self._due = last - at.seconds, last + CHECKPOINT_SECONDS
-        with progress_bar(self._task.label) as advance:
+        with progress_bar(self._course.label) as advance:
             while at.done < 1:
                 epoch, skip = divmod(at.steps, self._per_epoch)
                 flip, shift = self._augmentations(at_start=not skip)
                 self._model.train()
-                for images, labels in self._data.shuffled(
-                    *(schedule.batch_size, flip, shift),
+                for images, targets in self._data.shuffled(
+                    *(schedule.batch_size, flip, shift, schedule.zoom, schedule.jitter),
                     seed=self._seed("epoch", epoch),
                     skip=skip,
                     part=(team.rank, team.size),
-                    device=self._device,
                 ):
-                    self._step(images, labels, at.steps / at.done if at.done else most_steps)
+                    self._step(images, targets, at.steps / at.done if at.done else most_steps)
                     now = time.monotonic()
                     if end is not None:  # time lost to a cut or a restart is spread over the rest
                         at.timed = 1 if now >= end else at.timed + (1 - at.timed) * (now - last) / (end - last)
@@ -170,21 +159,23 @@ class _Loop:
 
     def _augmentations(self, at_start: bool) -> tuple[bool | torch.Tensor, float | torch.Tensor]:
         """For the epoch that starts or goes on now."""
-        at, flip, shift = self._at, self._task.schedule.flip, self._task.schedule.shift
-        due = bisect_right(_VETTINGS, at.done)
-        if self._vet and "auto" in (flip, shift) and at_start and due > at.vetted:
-            found = self._team.share(asdict(self._vet(self._model)) if self._team.leads else None)
+        at, flip, shift = self._at, self._course.schedule.flip, self._course.schedule.shift
+        task, due = self._stepper.task, bisect_right(_VETTINGS, at.done)
+        if "auto" in (flip, shift) and at_start and due > at.vetted:
+            with torch.no_grad():
+                vet = partial(task.survivors, self._model.eval().__call__, self._data, self._validation)
+                found = self._team.share(asdict(vet()) if self._team.leads else None)
             at.flips, at.shifts, at.vetted = found["flip"], found["shift"], due
-        flips, shifts = (False if each is None else torch.tensor(each) for each in (at.flips, at.shifts))
+        flips, shifts = (
+            False if each is None else task.may_change(torch.tensor(each), self._data) for each in (at.flips, at.shifts)
+        )
         return flips if flip == "auto" else flip, USUAL_SHIFT * shifts if shift == "auto" else shift
 
-    def _step(self, images: torch.Tensor, labels: torch.Tensor, total_steps: float) -> None:
+    def _step(self, images: torch.Tensor, targets: torch.Tensor, total_steps: float) -> None:
         at, seed = self._at, self._seed(self._at.steps, self._team.rank)
-        torch.default_generator.manual_seed(seed)
-        if images.is_cuda:
-            torch.cuda.manual_seed(seed)
+        (torch.default_generator.manual_seed if images.is_cpu else torch.manual_seed)(seed)
         penalise = partial(self._penalty.apply, at.done, total_steps)
-        self._totals += self._stepper.step(images, labels, at.done, total_steps, penalise)
+        self._totals += self._stepper.step(images, targets, at.done, total_steps, penalise)
         at.steps += 1
 
     def _shrink(self, shrinker: Shrinker) -> None:
@@ -193,31 +184,31 @@ class _Loop:
 
     def _say(self, what: str) -> None:
         at = self._at
-        log.info(f"{self._task.label} {what}, {format_duration(at.seconds * (1 - at.done) / at.done)} left")
+        log.info(f"{self._course.label} {what}, {format_duration(at.seconds * (1 - at.done) / at.done)} left")
 
     def _sound_totals(self) -> list[float]:
         """The team's mean totals. If training has diverged every rank stops here, before anything is written."""
         weights, buffers = self._model.parameters(), self._model.buffers()  # a mask may hold infinities
         broken = any(not each.isfinite().all() for each in weights) or any(each.isnan().any() for each in buffers)
-        loss, accuracy, spoiled = self._team.total(*self._totals.tolist(), broken)
+        loss, score, spoiled = self._team.total(*self._totals.tolist(), broken)
         if spoiled or not math.isfinite(loss):
             what = "The weights are no longer finite" if math.isfinite(loss) else f"The loss became {loss}"
             raise SlimcutError(
-                f"{what} in {self._task.label}, by step {self._at.steps:,}. "
-                f"Lower the learning rate, now {self._task.schedule.lr:g}."
+                f"{what} in {self._course.label}, by step {self._at.steps:,}. "
+                f"Lower the learning rate, now {self._course.schedule.lr:g}."
             )
-        return [loss / self._team.size, accuracy / self._team.size]
+        return [loss / self._team.size, score / self._team.size]
 
     def _checkpoint(self) -> None:
         start, totals = time.monotonic(), self._sound_totals()
         if self._keep:
             parts = {"stepper": self._stepper.state_dict(), "shrinker": self._shrinker and self._shrinker.state_dict()}
-            self._keep({"at": asdict(self._at), "totals": totals, **parts})
+            self._keep({"at": msgspec.to_builtins(self._at), "totals": totals, **parts})
         self._due = start + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / _CHECKPOINT_SHARE)
 
     def _end_epoch(self) -> None:
-        at = self._at
-        loss, accuracy = (each / (at.steps - len(at.history) * self._per_epoch) for each in self._sound_totals())
+        at, task = self._at, self._stepper.task
+        loss, score = (each / (at.steps - len(at.history) * self._per_epoch) for each in self._sound_totals())
         self._totals.zero_()
         buffers = list(self._model.buffers()) if self._team.size > 1 else []
         for ours, leaders in zip(buffers, self._team.share(buffers), strict=True):
@@ -225,41 +216,40 @@ class _Loop:
         epoch = Epoch(
             epoch=at.steps / self._per_epoch,
             loss=loss,
-            train_accuracy=accuracy,
-            val_accuracy=self._validate(self._model),
+            train_score=None if math.isnan(score) else score,
+            val_score=validate(self._model, task, self._validation, self._team),
             params=count_params(self._model),
             near_zero=share_near_zero(gamma_magnitudes(self._model)),
             lr=self._stepper.lr,
             l1=self._penalty.strength,
             seconds=at.seconds,
-            advice=self._penalty.advice(at.done) if self._task.needs_sparsity else None,
+            advice=self._penalty.advice(at.done) if self._course.needs_sparsity else None,
             gammas=gamma_histogram(self._model),
             unflipped=[label for label, survives in enumerate(at.flips or ()) if not survives],
             unshifted=[label for label, survives in enumerate(at.shifts or ()) if not survives],
         )
         at.history.append(epoch)
-        size = f"{format_count(epoch.params)} parameters"
+        size, show = f"{format_count(count_params(self._model))} parameters", task.metric.show
+        trained = "" if epoch.train_score is None else f"{show(score)} train and "
         self._say(
-            f"epoch {round(epoch.epoch, 1):g}: loss {loss:.3f}, accuracy {accuracy:.1%} train and "
-            f"{epoch.val_accuracy:.1%} validation, "
-            + (f"|gamma| < {NEAR_ZERO}: {epoch.near_zero:.1%}" if self._task.schedule.l1 else size)
+            f"epoch {round(epoch.epoch, 1):g}: loss {loss:.3f}, {task.metric.name} {trained}"
+            f"{show(epoch.val_score)} validation, "
+            + (f"|gamma| < {NEAR_ZERO}: {epoch.near_zero:.1%}" if self._course.schedule.l1 else size)
         )
         if epoch.advice:
             log.warning(epoch.advice)
 
 
-def seconds_per_epoch(
-    model: nn.Module, data: TrainingData, schedule: Schedule, device: torch.device, patience: float
-) -> float:
+def seconds_per_epoch(model: nn.Module, task: Task, data: Batches, schedule: Schedule, patience: float) -> float:
     """Time a few steps on a copy: small ones, and then whole ones if those would take under `patience` seconds."""
     per_image = math.inf
-    with progress_bar("timing training steps"), stepping(copy.deepcopy(model), data, schedule, device) as stepper:
+    with progress_bar("timing training steps"), stepping(copy.deepcopy(model), task, data, schedule) as stepper:
         stepper.model.train()
         for number, size in enumerate(min(schedule.batch_size, each) for each in (_TIMING_BATCH,) * 2 + (10**6,) * 2):
-            [(images, labels)] = islice(data.shuffled(size, seed=number, device=device), 1)
+            images, targets = next(data.shuffled(size, True, 0, schedule.zoom, schedule.jitter, seed=number))
             start, steps = time.perf_counter(), 0
             while time.perf_counter() == start or not steps:  # a coarse clock stands still for several
-                stepper.step(images, labels, 0, 1, lambda: None).tolist()
+                stepper.step(images, targets, 0, 1, lambda: None).tolist()
                 steps += 1
             per_image = min(per_image, (time.perf_counter() - start) / steps / len(images))
             if number and 2 * per_image * schedule.batch_size > patience:  # the first step is always slow

@@ -30,6 +30,8 @@ class Schedule:
     label_smoothing: float
     flip: bool | Literal["auto"]  # "auto": for the classes whose labels survive it
     shift: float | Literal["auto"]
+    zoom: float  # an image is enlarged by up to this share
+    jitter: float  # its brightness and contrast change by up to this share
     l1: float | Literal["auto"]
     l1_after: float  # epochs without the penalty
     freeze: int  # conv blocks

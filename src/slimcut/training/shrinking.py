@@ -79,11 +79,11 @@ class Shrinker:
         """On the leader, which alone plans: measure the whole model, and try a cut to the budget."""
         request, gauge, twin = self._goal.request, self._goal.gauge, copy_with(self._model, {})
         tensors = tensor_bytes(twin, gauge)
-        size = gauge.size(twin) if gauge.size and request.max_size is not None else tensors
-        latency = gauge.latency(twin) if gauge.latency and request.max_latency is not None else 0
+        size = gauge.size(twin) if gauge.size and "bytes" in request.budget else tensors
+        latency = gauge.latency(twin) if gauge.latency and "latency_ms" in request.budget else 0
         whole = Cost(count_params(twin), macs_on(twin, self._example), size, latency)
         self._rough = replace(gauge, size=lambda model: tensor_bytes(model, gauge) + size - tensors)
-        self._budget = request.budget(whole)
+        self._budget = request.budget.of(whole)
         self._load = self._budget.load(whole)
         try:
             self._choose(1, exact=False)
@@ -119,7 +119,7 @@ class Shrinker:
     def _choose(self, slack: float, exact: bool) -> PruneResult:
         """A checked cut to `slack` times the budget. Unless `exact`, it may overshoot, and is not exported."""
         goal = self._goal
-        request = replace(goal.request, **self._budget.scaled(slack).as_arguments())
+        request = replace(goal.request, budget=self._budget.scaled(slack))
         gauge = goal.gauge if exact else self._rough
         steering = Steering(self._importance.of_channels, goal.macs_weight, rough=not exact)
         pruner = Pruner(self._model, self._example, unused=goal.unused, gauge=gauge, steering=steering)

@@ -1,22 +1,24 @@
-"""One step of training a classifier, on one device or on each of a team's."""
+"""One step of training, on one device or on each of a team's."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import islice
-from typing import Any, Protocol
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from slimcut.data.batches import Batches
 from slimcut.graph._dispatch import BatchNorm
-from slimcut.graph.activation import class_logits, final_activation
+from slimcut.graph.activation import final_activation
 from slimcut.graph.example import tensors_in
 from slimcut.graph.layout import set_format, use_fast_format
 from slimcut.graph.state import batch_norms
+from slimcut.tasks import Task
 from slimcut.training.distillation import Teacher
 from slimcut.training.freezing import first_blocks
+from slimcut.training.head import in_own_units
 from slimcut.training.optimisers import optimisers_for
 from slimcut.training.schedule import Schedule
 from slimcut.training.small_maps import SmallMaps
@@ -26,24 +28,6 @@ _AUXILIARY_WEIGHT = 0.3  # for extra heads that run only in training, as in Goog
 _TEACHER_BATCHES = 4  # on which its feature maps are matched to the student's
 _MOST_GRADIENT = 10.0
 _MEMORIES, _MOST_MOMENTUM = 20, 0.3  # how often in a stage BatchNorm's running statistics are renewed
-
-
-class TrainingData(Protocol):
-    def __len__(self) -> int: ...
-
-    def steps(self, batch_size: int) -> int: ...
-
-    def shuffled(
-        self,
-        batch_size: int,
-        flip: bool | torch.Tensor = ...,
-        shift: float | torch.Tensor = ...,
-        *,
-        seed: int | None = ...,
-        skip: int = ...,
-        part: tuple[int, int] = ...,
-        device: torch.device = ...,
-    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]: ...
 
 
 def half_type(device: torch.device) -> torch.dtype | None:
@@ -57,9 +41,9 @@ class Stepper:
     """A model in training: its optimisers, its frozen layers and its teacher."""
 
     def __init__(
-        self, model: nn.Module, schedule: Schedule, frozen: set[str], example: torch.Tensor, team: Team
+        self, model: nn.Module, task: Task, schedule: Schedule, frozen: set[str], example: torch.Tensor, team: Team
     ) -> None:
-        self.model, self.schedule, self.example = model, schedule, example
+        self.model, self.task, self.schedule, self.example = model, task, schedule, example
         self.teacher: Teacher | None = None
         self._frozen_norms = [
             module
@@ -90,21 +74,21 @@ class Stepper:
         return still
 
     def step(
-        self, images: torch.Tensor, labels: torch.Tensor, done: float, total_steps: float, penalise: Callable[[], None]
+        self, images: torch.Tensor, targets: torch.Tensor, done: float, total_steps: float, penalise: Callable[[], None]
     ) -> torch.Tensor:
-        """Returns the batch's loss and accuracy."""
-        still = self._pace(done, total_steps)
+        """Returns the batch's loss, and its score or NaN."""
+        task, still = self.task, self._pace(done, total_steps)
         mixed = torch.autocast(images.device.type, self._half) if self._half else nullcontext()
         with mixed, SmallMaps() if images.is_cpu else nullcontext():
             forward = (images, self.wrapped, self._activation)
             result, taught = self.teacher.compare(*forward) if self.teacher else (self.wrapped(images), None)
-            (first, *auxiliary), logits = tensors_in(result), class_logits(result, len(images), self._activation)
-            loss = F.cross_entropy(logits, labels, label_smoothing=self.schedule.label_smoothing)
+            (first, *auxiliary), outputs = tensors_in(result), task.read(result, images, self._activation)
+            loss = task.training_loss(outputs, targets, self.schedule.label_smoothing)
             if taught is not None:
                 loss = loss.lerp(taught.to(loss.dtype), float(self.schedule.distill))
             # DDP waits for a gradient through every output, even one that the loss has no use for.
             extra = sum(
-                F.cross_entropy(class_logits(each, len(images), None), labels)
+                task.loss(task.read(each, images, None), targets)
                 if each.shape == first.shape
                 else 0 * each.float().mean()
                 for each in auxiliary
@@ -120,7 +104,8 @@ class Stepper:
         for optimiser in self.optimisers:
             self._scaler.step(optimiser)
         self._scaler.update()
-        return torch.stack([loss.detach(), (logits.argmax(1) == labels).float().mean()])
+        score = task.batch_score(outputs.detach(), targets)
+        return torch.stack([loss.detach().float(), torch.nan * loss.detach() if score is None else score])
 
     def state_dict(self) -> dict[str, Any]:
         optimisers = [each.state_dict() for each in self.optimisers]
@@ -140,29 +125,28 @@ class Stepper:
 @contextmanager
 def stepping(
     model: nn.Module,
-    data: TrainingData,
+    task: Task,
+    data: Batches,
     schedule: Schedule,
-    device: torch.device,
     unpruned: nn.Module | None = None,
     team: Team = ALONE,
 ) -> Iterator[Stepper]:
-    """Move the model to the device in its fastest layout; afterwards it is back on the CPU, in eval mode."""
+    """Move the model to the data's device in its fastest layout; afterwards it is back on the CPU, in eval mode."""
     example = next(data.shuffled(2, seed=0))[0]
-    frozen = first_blocks(model, example, schedule.freeze)
-    use_fast_format(model, example)
+    frozen = first_blocks(model, example.cpu(), schedule.freeze)
+    use_fast_format(model, example.cpu())
     momenta = [(norm, norm.momentum) for norm in batch_norms(model)]
     thawed = [parameter for name, parameter in model.named_parameters() if name in frozen and parameter.requires_grad]
     for parameter in thawed:
         parameter.requires_grad_(False)
     try:
-        model.to(device)
-        teacher = None
-        if unpruned is not None and schedule.distill:
-            batches = [images for images, _ in islice(data.shuffled(schedule.batch_size, seed=0), _TEACHER_BATCHES)]
-            teacher = Teacher(unpruned, model, batches, device)
-        stepper = Stepper(model, schedule, frozen, example.to(device), team)
-        stepper.teacher = teacher
-        with torch.random.fork_rng(devices=()):
+        with in_own_units(model.to(data.device), example, task), torch.random.fork_rng(devices=()):
+            teacher = None
+            if unpruned is not None and schedule.distill:
+                batches = islice(data.shuffled(schedule.batch_size, seed=0), _TEACHER_BATCHES)
+                teacher = Teacher(unpruned, model, task, [images for images, _ in batches])
+            stepper = Stepper(model, task, schedule, frozen, example, team)
+            stepper.teacher = teacher
             yield stepper
     finally:
         for norm, momentum in momenta:

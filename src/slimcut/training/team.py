@@ -43,23 +43,25 @@ class Team:
         """Each number, summed over the team."""
         if self.size == 1:
             return list(numbers)
-        sums = torch.tensor(numbers, dtype=torch.float64, device=self.device)
-        dist.all_reduce(sums)
-        return sums.tolist()
+        return self.summed(torch.tensor(numbers, dtype=torch.float64)).tolist()
+
+    def summed(self, tensor: torch.Tensor) -> torch.Tensor:
+        """On the CPU."""
+        if self.size > 1:
+            dist.all_reduce(tensor := tensor.to(self.device))
+        return tensor.cpu()
 
 
 ALONE = Team()
 
 
 @contextmanager
-def joined() -> Iterator[Team]:
-    """The team that torchrun started, with one GPU for each process if there are GPUs."""
+def joined(device: torch.device) -> Iterator[Team]:
+    """The team that torchrun started."""
     if int(os.environ.get("WORLD_SIZE", "1")) == 1:
         yield ALONE
         return
-    if torch.cuda.is_available():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    dist.init_process_group("cpu:gloo,cuda:nccl" if torch.cuda.is_available() else "gloo", timeout=_PATIENCE)
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=_PATIENCE)
     try:
         yield Team(dist.get_rank(), dist.get_world_size())
     finally:

@@ -1,1 +1,1 @@
-"""Recipes, stages and whole runs, and the Python verbs that join pruning to files."""
+"""The commands: options become a Config, then Inputs, a Plan of stages and a Result. See docs/architecture.md."""

@@ -3,10 +3,13 @@
 import difflib
 import json
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.resources import files
+from importlib.resources.abc import Traversable
 from pathlib import Path
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, get_type_hints
+
+import msgspec
 
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
@@ -17,7 +20,7 @@ SHIPPED = ("default", "vgg-cifar10", "resnet18-imagenet100", "demo")
 _ONE_OF = {"prune": (*SELECTORS, "max_drop"), "sweep": ("remove_params", "remove_channels")}
 _TABLES = ("train", "prune", "finetune", "sweep", "deploy")
 _DISTILLING: dict[str, Any] = {"distill": 0, "full_rate_steps": 0}
-_SHARED = {"epochs", "max_epochs", "batch_size", "fewest_steps", "optimizer", "flip", "shift"}
+_SHARED = {"epochs", "max_epochs", "batch_size", "fewest_steps", "optimizer", "flip", "shift", "zoom", "jitter"}
 _STAGED = {  # keys that mean something only where sparse training, the cut and fine-tuning are apart
     "train": {"l1", "l1_after"},
     "prune": {"criterion", "recovery", "calibration"},
@@ -33,16 +36,16 @@ _KEYS = {
     "train": {key: kind for key, kind in get_type_hints(Schedule).items() if key not in _DISTILLING},
     "prune": get_type_hints(Pruning),
     "sweep": get_type_hints(Sweep),
-    "deploy": {**get_type_hints(Target), "keep_float": tuple[str, ...]},
+    "deploy": get_type_hints(Target),
     "finetune": {key: kind for key, kind in get_type_hints(Schedule).items() if not key.startswith("l1")},
 }
 
 
-def load_recipe(name: str | None, flags: Settings, trained: bool = False) -> Recipe:
-    """`flags` has the shape of a recipe file; None means not given. A `trained` model gets a gentler default."""
+def load_recipe(name: str | None, flags: Settings, suited: Iterable[str] = ()) -> Recipe:
+    """`flags` has the shape of a recipe file; None means not given. `suited` names shipped layers."""
     settings = _shipped("default")
-    if trained:
-        settings = _overlay(settings, _shipped("trained"))
+    for layer in (_shipped(each) for each in suited if _file_of(each).is_file()):
+        settings = _overlay(settings, {"shrink": settings["shrink"], **layer})
     if name and name != "default":
         settings = _overlay(settings, _shipped(name) if name in SHIPPED else _from_file(Path(name).expanduser()))
     given = {
@@ -51,18 +54,17 @@ def load_recipe(name: str | None, flags: Settings, trained: bool = False) -> Rec
         if value is not None
     }
     settings = _overlay(settings, _checked(given, "the options"))
-    stages = {
-        "train": Schedule(**settings["train"], **_DISTILLING),
-        "prune": Pruning(**settings["prune"]),
-        "finetune": Schedule(**settings["finetune"], l1=0.0, l1_after=0),
-        "sweep": Sweep(**settings["sweep"]),
-        "deploy": Target(**settings["deploy"]),
-    }
-    return Recipe(**{**settings, **stages})
+    settings["train"] |= _DISTILLING
+    settings["finetune"] |= {"l1": 0.0, "l1_after": 0}
+    return msgspec.convert(settings, Recipe)
+
+
+def _file_of(name: str) -> Traversable:
+    return files("slimcut.workflow") / "recipes" / f"{name}.toml"
 
 
 def _shipped(name: str) -> dict[str, Any]:
-    return _checked(tomllib.loads((files("slimcut.workflow") / "recipes" / f"{name}.toml").read_text("utf-8")), name)
+    return _checked(tomllib.loads(_file_of(name).read_text("utf-8")), name)
 
 
 def _from_file(path: Path) -> dict[str, Any]:
@@ -76,7 +78,7 @@ def _from_file(path: Path) -> dict[str, Any]:
 
 
 def _checked(settings: Settings, origin: str, table: str = "") -> dict[str, Any]:
-    """Refuse unknown keys and values of the wrong type, and turn lists into tuples."""
+    """Refuse unknown keys and values of the wrong type."""
     checked = {}
     for key, value in settings.items():
         name = f"{table}.{key}" if table else key
@@ -84,22 +86,12 @@ def _checked(settings: Settings, origin: str, table: str = "") -> dict[str, Any]
             everywhere = [f"{each}.{known}".lstrip(".") for each, keys in _KEYS.items() for known in keys]
             nearest = difflib.get_close_matches(name, everywhere, 1, 0)[0]
             raise SlimcutError(f"Unknown key {name} in {origin}. Did you mean {nearest}?")
-        value = tuple(value) if isinstance(value, list) else str(value) if name == "time" else value
-        if not _fits(value, _KEYS[table][key]):
-            raise SlimcutError(f"{name} in {origin} cannot be {settings[key]!r}. See docs/recipes.md for its values.")
-        checked[key] = _checked(settings[key], origin, key) if not table and key in _KEYS else value
+        try:
+            value = msgspec.convert(str(value) if name == "time" else value, _KEYS[table][key])
+        except msgspec.ValidationError:
+            raise SlimcutError(f"{name} in {origin} cannot be {value!r}. See docs/recipes.md for its values.") from None
+        checked[key] = _checked(value, origin, key) if not table and key in _KEYS else value
     return checked
-
-
-def _fits(value: Any, kind: Any) -> bool:
-    origin, options = get_origin(kind), get_args(kind)
-    if origin is tuple:
-        return isinstance(value, tuple) and all(_fits(item, options[0]) for item in value)
-    if origin is dict:
-        return isinstance(value, dict) and all(_fits(item, options[1]) for item in value.values())
-    if options:  # a union of types, or literal values
-        return any(value == option if isinstance(option, str) else _fits(value, option) for option in options)
-    return type(value) is kind or (kind is float and type(value) is int)
 
 
 def _overlay(base: Settings, top: Settings) -> dict[str, Any]:

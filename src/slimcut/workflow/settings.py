@@ -1,11 +1,12 @@
 """A recipe's settings as checked values."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
-from slimcut.pruning.budget import ARGUMENTS
+from slimcut.pruning.budget import ARGUMENTS, Budget
 from slimcut.pruning.request import Request
 from slimcut.training.schedule import Schedule
 from slimcut.units import parse_duration, parse_points, parse_share
@@ -46,7 +47,7 @@ class Pruning:
             )
         if self.calibration is not None and self.calibration < 1:
             raise SlimcutError(f"Calibration needs at least 1 image, not {self.calibration}.")
-        self.first_request()
+        self.request()
 
     @property
     def selector(self) -> dict[str, Any]:
@@ -65,14 +66,16 @@ class Pruning:
     def points(self) -> float | None:
         return None if self.max_drop is None else parse_points(self.max_drop, "the accuracy drop")
 
-    def first_request(self) -> Request:
-        """The first cut, or a stand-in with the same options where a search or a sweep will choose it."""
-        return self.request(**self.selector or {"ratio": self.rounds[0] if self.rounds else 0.5})
+    @cached_property
+    def budget(self) -> Budget:
+        return Budget.parse(**self.selector)
 
     def request(self, **selector: Any) -> Request:
-        """The recipe's cut, or another selector with the recipe's options."""
+        """With the recipe's options: another selector, or else its first cut, or a stand-in if a search will choose."""
         options = {key: getattr(self, key) for key in ("scope", "protect", "round_to", "criterion", "recovery")}
-        return Request(**{**options, **(selector or self.selector)})
+        if not selector and self.selector:
+            selector = {"budget": self.budget, "ratio": self.ratio, "threshold": self.threshold}
+        return Request(**options, **selector or {"ratio": self.rounds[0] if self.rounds else 0.5})
 
 
 @dataclass(frozen=True)
@@ -123,8 +126,8 @@ class Recipe:
     @property
     def shrinks(self) -> bool:
         prune = self.prune
-        searches = prune.rounds or prune.points or not prune.first_request().has_budget
-        return self.shrink and not searches and self.seconds != 0 and self.train.epochs > 0
+        searches = prune.rounds or prune.points or not prune.budget
+        return self.shrink and not searches and self.trains(self.train)
 
-    def as_dict(self) -> dict[str, Any]:
-        return asdict(self)
+    def trains(self, schedule: Schedule) -> bool:
+        return self.seconds != 0 and schedule.epochs > 0

@@ -8,20 +8,21 @@ import math
 from dataclasses import dataclass, replace
 
 import numpy as np
+import torch
 from torch import nn
 
 from slimcut.errors import NothingCutError
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.gates import Scores
-from slimcut.progress import log
 from slimcut.pruning.budget import Budget
-from slimcut.pruning.costs import Cost, count_params
+from slimcut.pruning.costs import Cost, Gauge
 from slimcut.pruning.pruner import Pruner
+from slimcut.pruning.request import Request
 from slimcut.pruning.select.choose import Steering
 from slimcut.training.importance import scarcer
-from slimcut.units import format_count, format_duration
-from slimcut.workflow.clock import AUTO_LIMIT, LEAST_SHARE, epoch_seconds
-from slimcut.workflow.job import Job
+from slimcut.workflow.clock import LEAST_SHARE
+from slimcut.workflow.settings import Recipe
+from slimcut.workflow.speeds import AUTO_LIMIT, Speeds
 
 _ENOUGH_EPOCHS = 60
 _HEADROOM = 1.5  # times the budget
@@ -33,54 +34,45 @@ _EVEN_EPOCHS, _MOST_MACS_WEIGHT = 30, 4.0  # with this many epochs in reach, a c
 
 @dataclass(frozen=True)
 class Start:
-    model: nn.Module  # the job's own, or a narrower copy
-    epoch: float  # seconds
-    macs_weight: float  # how much a channel's share of the MACs counts, beside its share of the budget
-    fits: bool = False  # whether it is within the budget already
+    macs_weight: float = 0  # how much a channel's share of the MACs counts, beside its share of the budget
+    narrowing: Request | None = None
+    at_budget: bool = False  # whether that leaves nothing more to cut
 
 
-def choose_start(job: Job, whole: Cost, budget: Budget, planning: float) -> Start:
-    """`planning` is the seconds that a cut takes."""
-    recipe = job.recipe
-    epoch = epoch_seconds(job, job.model, recipe.train)
-    limit = recipe.seconds or AUTO_LIMIT
-    left = job.journal.remember("seconds for training", lambda: max(limit - job.elapsed, LEAST_SHARE * limit))
-    in_time = math.inf if recipe.time == "none" else left / epoch
+def choose_start(recipe: Recipe, trained: bool, speeds: Speeds) -> Start:
+    whole, limit = speeds.trial.whole, recipe.seconds or AUTO_LIMIT
+    budget, left = recipe.prune.budget.of(whole), max(limit - speeds.elapsed, LEAST_SHARE * limit)
+    in_time = math.inf if recipe.time == "none" or not speeds.epoch else left / speeds.epoch
     wanted = min(_ENOUGH_EPOCHS, recipe.train.most_epochs(True) + recipe.finetune.epochs)
-    fixed = job.card.trained or recipe.start_width == "full" or recipe.prune.points or not recipe.train.epochs
-    if not budget.limits or in_time > _WORTH_IT * wanted:
-        return Start(job.model, epoch, 0)
-    macs_weight = min(_MOST_MACS_WEIGHT, _EVEN_EPOCHS / (in_time * budget.load(whole)))
-    share = max(in_time / wanted, _HEADROOM / budget.load(whole))
-    hurried = job.journal.remember("no time to shrink", lambda: _CUTS * planning > _CUTS_SHARE * left)
-    if fits := hurried and recipe.shrinks and not fixed and 1 < budget.load(whole) < wanted / in_time:
-        # Cutting as it learns would take the time for learning, so it starts at the budget.
-        pruner = Pruner(
-            job.model, job.example, gauge=job.exporter.gauge, steering=Steering(_before_training, macs_weight)
-        )
-        request = recipe.prune.request(**budget.as_arguments())
-        narrow: nn.Module | None = pruner.cut(request, fold=False, reserve=_RESERVE).model
-    else:
-        narrow = None if fixed or share > _WORTH_IT else _narrowed(job, whole, budget, share, macs_weight)
-    if narrow is None:
-        return Start(job.model, epoch, macs_weight)
-    log.info(
-        f"An epoch at full width takes {format_duration(epoch)}, too long for this run, so training starts from "
-        f"a narrower network of {format_count(count_params(narrow))} parameters."
-    )
-    return Start(narrow, epoch_seconds(job, narrow, recipe.train), macs_weight, fits)
+    if not budget or in_time > _WORTH_IT * wanted:
+        return Start()
+    load = budget.load(whole)
+    macs_weight = min(_MOST_MACS_WEIGHT, _EVEN_EPOCHS / (in_time * load))
+    share = max(in_time / wanted, _HEADROOM / load)
+    if trained or recipe.start_width == "full" or recipe.prune.points or not recipe.train.epochs:
+        return Start(macs_weight)
+    if recipe.shrinks and _CUTS * speeds.trial.planning > _CUTS_SHARE * left and 1 < load < wanted / in_time:
+        return Start(macs_weight, recipe.prune.request(budget=budget), True)  # cuts would take the time for learning
+    if share > _WORTH_IT:
+        return Start(macs_weight)
+    key = "macs" if budget.limits.keys() <= {"macs", "latency_ms"} else "params"
+    request = recipe.prune.request(budget=Budget(shares={key: round(share, 6)}))
+    return Start(macs_weight, replace(request, criterion=None, recovery=None))
 
 
-def _narrowed(job: Job, whole: Cost, budget: Budget, share: float, macs_weight: float) -> nn.Module | None:
-    limit = "max_macs" if budget.limits.keys() <= {"macs", "latency_ms"} else "max_params"
-    request = job.recipe.prune.request(**{limit: f"{share:.4%}"}, criterion=None, recovery=None)
+def narrowed(
+    start: Start, model: nn.Module, example: torch.Tensor, gauge: Gauge, budget: Budget, whole: Cost
+) -> nn.Module | None:
+    """A narrower copy, if the start asks for one and it is of use."""
+    if not start.narrowing:
+        return None
+    pruner = Pruner(model, example, gauge=gauge, steering=Steering(_before_training, start.macs_weight))
     try:
-        steering = Steering(_before_training, macs_weight)
-        narrow = Pruner(job.model, job.example, gauge=job.exporter.gauge, steering=steering).cut(request, fold=False)
+        narrow = pruner.cut(start.narrowing, fold=False, reserve=_RESERVE * start.at_budget)
     except NothingCutError:
         return None
     cost = replace(narrow.after, latency_ms=whole.latency_ms * narrow.after.macs / whole.macs)
-    return narrow.model if budget.load(cost) > 1.1 else None
+    return narrow.model if start.at_budget or budget.of(whole).load(cost) > 1.1 else None
 
 
 def _before_training(graph: ChannelGraph) -> Scores:

@@ -2,76 +2,54 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
+import msgspec
 from torch import nn
 
 from slimcut.card import Card, card_of
 from slimcut.deploy.checkpoint import Checkpoint
-from slimcut.deploy.measure import right_answers
 from slimcut.deploy.store import rebuild
 from slimcut.errors import SlimcutError, first_line
-from slimcut.graph.activation import class_logits
 from slimcut.models.identify import identify
 from slimcut.pruning.plan import Plan, plan_of
 from slimcut.pruning.request import Request
-from slimcut.training.augmentation import Survivors
-from slimcut.training.loop import Epoch, State, Task, train
+from slimcut.result import Epoch
+from slimcut.training.loop import Course, State, train
 from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal
-from slimcut.workflow.augmenting import survivors
-from slimcut.workflow.job import Job
+from slimcut.training.team import Team
+from slimcut.workflow.inputs.reading import Inputs
 
 
 def train_together(
-    job: Job, model: nn.Module, task: Task, keep: Callable[[State], None]
+    model: nn.Module, course: Course, inputs: Inputs, team: Team, keep: Callable[[State], None]
 ) -> tuple[list[Epoch], list[str]]:
     """On rank 0."""
-    if job.team.size > 1:
-        goal = task.goal and asdict(task.goal.request)
-        parts = {"schedule": asdict(task.schedule), "goal": goal, "teacher": _described(task.teacher)}
-        job.team.share({"model": _described(model), "task": {**vars(task), **parts}})
-    return _train(job, model, task, keep)
+    if team.size > 1:
+        goal = course.goal and msgspec.to_builtins(course.goal.request)
+        parts = {"schedule": asdict(course.schedule), "goal": goal, "teacher": _described(course.teacher)}
+        team.share({"model": _described(model), "course": {**vars(course), **parts}})
+    return train(model, inputs.task, inputs.training, inputs.validation, course, team, keep)
 
 
-def _train(
-    job: Job, model: nn.Module, task: Task, keep: Callable[[State], None] | None = None
-) -> tuple[list[Epoch], list[str]]:
-    def vet(model: nn.Module) -> Survivors:
-        def classify(batch: torch.Tensor) -> torch.Tensor:
-            return class_logits(model.eval()(batch.to(job.device)), len(batch), job.card.activation)
-
-        return survivors(classify, job.training, job.validation, len(job.card.classes or ()))
-
-    return train(model, job.training, partial(validation_accuracy, job), task, job.device, job.team, keep, vet)
-
-
-def assist(job: Job) -> None:
+def assist(inputs: Inputs, team: Team) -> None:
     """On the other ranks, until rank 0 has no more to train."""
+    training, validation = inputs.training, inputs.validation
     try:
-        while order := job.team.share():
-            given = order["task"]
-            task = replace(Task(**given), schedule=Schedule(**given["schedule"]))
-            if goal := given["goal"]:
-                task = replace(task, goal=Goal(Request(**goal)))  # rank 0 measures and plans
-            task = replace(task, teacher=given["teacher"] and _rebuilt(job, given["teacher"]))
-            model = _rebuilt(job, order["model"])
-            job.training, job.validation = (each.with_card(card_of(model)) for each in (job.training, job.validation))
-            _train(job, model, task)
+        while order := team.share():
+            given, model = order["course"], _rebuilt(order["model"], inputs)
+            course = replace(
+                Course(**given),
+                schedule=msgspec.convert(given["schedule"], Schedule),
+                goal=given["goal"] and Goal(msgspec.convert(given["goal"], Request)),  # rank 0 measures and plans
+                teacher=given["teacher"] and _rebuilt(given["teacher"], inputs),
+            )
+            training, validation = (each.with_card(card_of(model)) for each in (training, validation))
+            train(model, inputs.task, training, validation, course, team)
     except RuntimeError as error:  # which is also how a backend says that a peer has gone
-        raise SlimcutError(f"Rank {job.team.rank} stopped ({first_line(error)}).") from error
-
-
-def validation_accuracy(job: Job, model: nn.Module) -> float:
-    """Each rank scores its own images, with none repeated to even the shares out."""
-    own = torch.arange(len(job.validation))[job.team.rank :: job.team.size]
-    batches = job.validation.in_order(own)
-    right = right_answers(lambda batch: model.eval()(batch.to(job.device)), batches, job.card.activation)
-    hits, count = job.team.total(int(right.sum()), len(right))
-    return hits / count
+        raise SlimcutError(f"Rank {team.rank} stopped ({first_line(error)}).") from error
 
 
 def _described(model: nn.Module | None) -> dict[str, Any] | None:
@@ -80,6 +58,6 @@ def _described(model: nn.Module | None) -> dict[str, Any] | None:
     return {"card": asdict(identify(model)), "plan": plan_of(model).to_json(), "tensors": model.state_dict()}
 
 
-def _rebuilt(job: Job, parts: Mapping[str, Any]) -> nn.Module:
+def _rebuilt(parts: Mapping[str, Any], inputs: Inputs) -> nn.Module:
     checkpoint = Checkpoint(Card(**parts["card"]), Plan.from_json(parts["plan"]), parts["tensors"])
-    return rebuild(checkpoint, job.uncut, Path("rank 0's model"))
+    return rebuild(checkpoint, inputs.uncut, Path("rank 0's model"))

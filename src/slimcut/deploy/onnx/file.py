@@ -76,7 +76,7 @@ def require_same_outputs(model: nn.Module, exported: Callable[..., Inputs], *inp
     for wanted, actual in zip(outputs, exported(*inputs), strict=True):
         wanted, actual = (wanted.squeeze(), actual.squeeze()) if single else (wanted, actual)
         tolerance = max(_TOLERANCE, 10 * torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0
-        wanted, actual = wanted.double(), actual.double()
+        wanted, actual = wanted.cpu().double(), actual.cpu().double()
         if wanted.shape != actual.shape or not (wanted - actual).norm() <= tolerance * wanted.norm() + 1e-6:
             raise ExportError(f"The ONNX export gives other outputs than the model, on a batch of {len(inputs[0])}.")
 

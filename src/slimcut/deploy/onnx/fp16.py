@@ -27,6 +27,7 @@ _ROUNDING = 1e-3  # relative; ordinary weights move by a quarter of it
 
 def fits(values: torch.Tensor) -> bool:
     """Whether float16 holds these stored numbers: none overflows, and they are not so small as to lose digits."""
+    values = values.detach().cpu()
     return bool((values.half().double() - values).norm() <= _ROUNDING * values.double().norm())
 
 

@@ -21,7 +21,6 @@ from slimcut.errors import ExportError, SlimcutError, first_line
 from slimcut.graph.activation import final_activation
 from slimcut.progress import tracked
 from slimcut.pruning.calibration import Calibration
-from slimcut.pruning.distance import distance
 
 _TOLERANCES = {"fp16": 0.001, "int8": 0.015}  # of `distance`, for one sample
 
@@ -47,7 +46,7 @@ def export(
     `strictness` divides the tolerance.
     """
     flat = Flat(model, example)
-    card = replace(card_of(model), activation=final_activation(model, example))
+    card = replace(card_of(model), activation=final_activation(flat, tuple(inputs_of(model, example))))
     checks = data and (data.held_out or data.head)
     graph = tracer.graph(flat, checks[0] if checks else example)
     if target.precision == "fp32":
@@ -71,13 +70,13 @@ def export(
             raise ExportError(f"The model cannot be converted to {target.precision} ({first_line(error)}).") from error
 
     faults: list[str] = []
-    if checks and sizes:
+    if data and checks and sizes:
         batches = [inputs_of(model, each) for each in checks]
         wanted = [outputs_of(flat, *inputs) for inputs in batches]
 
         def harm(nodes: Sequence[str]) -> float:
             runtime = OnnxModel(file_with(set(nodes)))
-            total = sum(distance(each, runtime(*inputs)) for each, inputs in zip(wanted, batches, strict=True))
+            total = sum(data.distance(each, runtime(*inputs)) for each, inputs in zip(wanted, batches, strict=True))
             return total / sum(len(inputs[0]) for inputs in batches)
 
         faults = at_fault(sizes, harm, _TOLERANCES[target.precision] / strictness)

@@ -30,7 +30,7 @@ class OnnxModel:
         self._inputs = [each.name for each in self._session.get_inputs()]
 
     def __call__(self, *inputs: torch.Tensor) -> list[torch.Tensor]:
-        arrays = [tensor.contiguous().numpy() for tensor in inputs]
+        arrays = [tensor.cpu().contiguous().numpy() for tensor in inputs]
         try:
             outputs = self._session.run(None, dict(zip(self._inputs, arrays, strict=True)))
         except Exception as error:

@@ -12,7 +12,6 @@ from slimcut.graph.record import watch
 from slimcut.graph.state import constants, copy_with, stored_tensors
 from slimcut.progress import tracked
 from slimcut.pruning.calibration import Calibration, joined, take
-from slimcut.pruning.distance import distance
 from slimcut.pruning.plan import Plan
 from slimcut.pruning.recover.recalibrate import recalibrate, restate
 from slimcut.pruning.recover.refit import refit
@@ -42,7 +41,7 @@ def recover(cut: Cut, method: str, calibration: Calibration) -> nn.Module | None
 
     def error() -> float:
         pairs = zip(wanted, tracked(checks, "checking the refit"), strict=True)
-        return sum(distance(outputs, watch(student, batch)) for outputs, batch in pairs)
+        return sum(calibration.distance(outputs, watch(student, batch)) for outputs, batch in pairs)
 
     before = error()
     refit(original, student, cut.plan, cut.example, calibration, constants(cut.smaller))

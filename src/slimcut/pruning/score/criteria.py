@@ -15,7 +15,6 @@ from slimcut.graph.record import watch
 from slimcut.graph.state import stored_tensors
 from slimcut.progress import tracked
 from slimcut.pruning.calibration import Calibration
-from slimcut.pruning.distance import probe
 from slimcut.pruning.score.gamma import channel_scores, per_channel, squared_norms
 from slimcut.pruning.score.reconstruction import reconstruction_errors
 from slimcut.pruning.score.sensitivity import gradients_of
@@ -47,7 +46,7 @@ def _taylor(model: nn.Module, example: Any, graph: ChannelGraph, calibration: Ca
     generator = torch.Generator().manual_seed(0)
     for batch in tracked(calibration.head[:_TAYLOR_BATCHES], "gradients"):
         for part in batch.chunk(_TAYLOR_PARTS) if isinstance(batch, torch.Tensor) else [batch]:
-            total = probe(watch(model, part, gradients=True), generator)
+            total = calibration.distance.probe(watch(model, part, gradients=True), generator)
             changes = np.zeros(len(scores))
             for name, gradient in zip(calls, gradients_of(total, [parameters[name] for name in calls]), strict=True):
                 if gradient is not None:

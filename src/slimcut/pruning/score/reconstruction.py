@@ -84,7 +84,8 @@ def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, c
         for name, consumer in tracked(consumers.items(), "trial cuts")
         if consumer.matrix.shape[1] <= MOST_COLUMNS
     }
-    _weigh(consumers, trials, measure_sensitivities(model, trials, tracked(second, "sensitivities")))
+    sensitivities = measure_sensitivities(model, trials, tracked(second, "sensitivities"), calibration.distance)
+    _weigh(consumers, trials, sensitivities)
 
     scores = np.zeros(len(graph.pin_of))
     for channels, places in tracked(_families(consumers, graph), "ranking"):

@@ -13,7 +13,7 @@ from slimcut.graph.example import batch_size
 from slimcut.graph.layers import LayerCall, layer_call
 from slimcut.graph.record import watch
 from slimcut.graph.trace import Op
-from slimcut.pruning.distance import probe
+from slimcut.pruning.distance import Distance
 from slimcut.pruning.linear.unfolding import rows_at, sample_places
 
 _PLACES = 16  # a sample
@@ -35,7 +35,7 @@ class Sensitivity:
 
 
 def measure_sensitivities(
-    model: nn.Module, trials: Mapping[str, Trial], batches: Iterable[Any]
+    model: nn.Module, trials: Mapping[str, Trial], batches: Iterable[Any], distance: Distance
 ) -> dict[str, Sensitivity]:
     """By weight name, leaving out the layers that no gradient reaches.
 
@@ -50,7 +50,7 @@ def measure_sensitivities(
         samples += count
         tap = _Tap(trials)
         try:
-            total = probe(watch(model, batch, tap, gradients=True), generator)
+            total = distance.probe(watch(model, batch, tap, gradients=True), generator)
         except SlimcutError:  # it runs only without gradients, as when it calls numpy()
             return {}
         for (call, error), gradient in zip(tap.errors, tap.gradients(total), strict=True):

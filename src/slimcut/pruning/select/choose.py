@@ -56,7 +56,7 @@ def for_budget(
         steps = order_steps(graph, worth, multiple, adaptive=not request.round_to, even=request.scope == "layer")
         return land(steps, lambda trial: room.load(predict(trial)), reach)
 
-    multiples = (request.round_to,) if request.round_to else _MULTIPLES[: 1 if request.max_latency else None]
+    multiples = (request.round_to,) if request.round_to else _MULTIPLES[: 1 if "latency_ms" in room else None]
     tries = [(multiple, _CAREFUL if steering else math.inf) for multiple in multiples]
     if steering:
         tries = [(multiples[0], 1)] if steering.rough else [*tries, (multiples[-1], math.inf)]

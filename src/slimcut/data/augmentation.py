@@ -1,0 +1,38 @@
+"""Change a batch of images at random, and their masks with them."""
+
+import torch
+import torch.nn.functional as F
+
+
+def shifted(pixels: torch.Tensor, moves: torch.Tensor, mirrored: torch.Tensor) -> torch.Tensor:
+    """Shift each NHWC image by its own rows and columns, reflecting at the border, and mirror some: one gather."""
+    count, height, width = pixels.shape[:3]
+    rows, columns = (
+        side - 1 - (side - 1 - (torch.arange(side, device=moves.device) + move[:, None]).abs()).abs()
+        for side, move in zip((height, width), moves, strict=True)
+    )
+    columns = torch.where(mirrored[:, None], columns.flip(1), columns)
+    sources = (rows[:, :, None] * width + columns[:, None]).view(count, -1, 1).expand(-1, -1, pixels.shape[3])
+    return pixels.flatten(1, 2).gather(1, sources).view(pixels.shape)
+
+
+def random_moves(shares: torch.Tensor, shape: tuple[int, int], generator: torch.Generator | None) -> torch.Tensor:
+    """Rows and columns for each image, up to its share of each side."""
+    reach = (shares * torch.tensor(shape)[:, None]).round()
+    return ((torch.rand(reach.shape, generator=generator) * (2 * reach + 1)).floor() - reach).long()
+
+
+def zoomed(images: torch.Tensor, zoom: float, draws: torch.Tensor, mode: str) -> torch.Tensor:
+    """A window of each NCHW image, up to 1 + `zoom` times smaller or a little larger. `draws` are 3 from -1 to 1."""
+    scales = (1 + zoom) ** (0.6 * draws[:, 0] - 0.4)
+    centres = (1 - scales).abs()[:, None] * draws[:, 1:]
+    maps = torch.cat([scales[:, None, None] * torch.eye(2, device=draws.device), centres[..., None]], 2)
+    return F.grid_sample(images, F.affine_grid(maps, list(images.shape), False), mode, "reflection", False)
+
+
+def relit(images: torch.Tensor, jitter: float, draws: torch.Tensor) -> torch.Tensor:
+    """Other brightness and contrast for NCHW images from 0 to 255. `draws` are 2 from -1 to 1."""
+    brightness, contrast = ((1 + jitter) ** draws).T[..., None, None, None]
+    return torch.addcmul(
+        images.mean((1, 2, 3), True) * brightness * (1 - contrast), images, brightness * contrast
+    ).clamp_(0, 255)

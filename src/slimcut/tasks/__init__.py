@@ -1,0 +1,11 @@
+"""What a model's outputs mean. Nothing outside this package knows what a label is."""
+
+from slimcut.tasks.base import Task
+from slimcut.tasks.classify import Classify
+from slimcut.tasks.multilabel import Multilabel
+from slimcut.tasks.regress import Regress
+from slimcut.tasks.segment import Segment
+
+__all__ = ["TASKS", "Classify", "Multilabel", "Regress", "Segment", "Task"]
+
+TASKS: dict[str, type[Task]] = {each.name: each for each in (Classify, Multilabel, Regress, Segment, Task)}

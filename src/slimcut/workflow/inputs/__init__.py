@@ -1,0 +1,1 @@
+"""A command's model, task and images: opened once, matched, and checked."""

@@ -1,0 +1,85 @@
+"""Suit the recipe to the model and its task, and make the model ready for its first stage."""
+
+from dataclasses import replace
+
+import torch
+
+from slimcut.card import card_of, example_for
+from slimcut.errors import SlimcutError
+from slimcut.graph.layers import layer_call
+from slimcut.graph.record import record_eval
+from slimcut.graph.trace import owner
+from slimcut.progress import log
+from slimcut.pruning.costs import count_params
+from slimcut.training.freezing import first_blocks
+from slimcut.training.head import start_in_own_units
+from slimcut.units import format_count, format_image_size
+from slimcut.workflow.config import Config
+from slimcut.workflow.inputs.checks import check_above_chance, check_task, choose_weights
+from slimcut.workflow.inputs.matching import Matched
+from slimcut.workflow.inputs.reading import Inputs, Splits, fit_new_head, open_teacher, read_inputs
+from slimcut.workflow.recipe import load_recipe
+from slimcut.workflow.rundir.journal import Journal
+from slimcut.workflow.settings import Recipe
+
+_HEAD_SHARE = 0.06  # of the time
+
+
+def recipe_for(config: Config, matched: Matched) -> Recipe:
+    model, metric = matched.model, matched.task.metric
+    suited = ["trained"] * card_of(model).trained + [matched.task.name] + ["backbone"] * matched.new_decoder
+    recipe, example = load_recipe(config.recipe, config.flags, suited), example_for(card_of(model))
+    if recipe.prune.floor is not None and not metric.is_share:
+        raise SlimcutError(f"--min-accuracy is a share, and {metric.name} is none. Give --max-drop instead.")
+    if metric.is_share and (recipe.prune.points or 0) >= 100:
+        raise SlimcutError("--max-drop counts points, of which there are 100: 1.0 lets 93% fall to 92%.")
+    for schedule in (recipe.train, recipe.finetune):
+        first_blocks(model, example, schedule.freeze)
+    calls = filter(None, map(layer_call, record_eval(model, example).ops))
+    first = list(dict.fromkeys(owner(call.weight) for call in calls))[: recipe.prune.protect_first]
+    return replace(recipe, prune=replace(recipe.prune, protect=(*recipe.prune.protect, *first)))
+
+
+def check_sizes(name: str, matched: Matched, splits: Splits, recipe: Recipe, processes: int) -> None:
+    """And say what the command works on."""
+    card, split = card_of(matched.model), matched.dataset.reported[0]
+    outputs = f"{len(card.classes)} outputs, " if card.classes else ""
+    log.info(
+        f"{name}: {format_count(count_params(matched.model))} parameters, task {card.task}, {outputs}"
+        f"{format_image_size(card.image_size)} px. Images: {len(splits.training):,} to train on, "
+        f"{len(splits.validation):,} to decide on, {len(splits.reported):,} {split} images to report on."
+    )
+    smallest = min(len(splits.training), recipe.train.batch_size, recipe.finetune.batch_size)
+    if smallest < 2 * processes:
+        raise SlimcutError(
+            f"A batch of {smallest} images is too small to share among {processes} processes: BatchNorm needs 2 in "
+            f"each. Raise --batch-size, or start fewer."
+        )
+
+
+def prepare(
+    config: Config, matched: Matched, splits: Splits, recipe: Recipe, device: torch.device, journal: Journal
+) -> tuple[Inputs, list[str]]:
+    """Read the images; choose and test a trained model's weights, and fit its new head. Also returns warnings."""
+    inputs, copies = read_inputs(config, matched, splits, device, leads=True)
+    matched, warnings = replace(matched, task=inputs.task), [copies]
+    check_task(matched, inputs.training)
+    if not inputs.card.trained:
+        start_in_own_units(inputs.model, inputs.example, inputs.task)
+        if config.command != "prune" and not recipe.trains(recipe.train) and not recipe.trains(recipe.finetune):
+            warnings.append("The model is untrained and will not be trained, so it will guess at random.")
+    else:
+        if matched.dataset.made_split and not matched.new_head:
+            warnings.append("The images came with no split. If the model was trained on them, its score is overstated.")
+        choose_weights(matched, config.model, config.data, inputs.validation)
+        if config.command not in ("train", "finetune") and not journal.resumed:  # those two teach it other images
+            warnings.append(check_above_chance(matched, config.model, inputs.training, inputs.reported))
+        if matched.new_head:
+            known, deadline = journal.record.head_images, journal.elapsed + _HEAD_SHARE * (recipe.seconds or 0)
+            hurried = bool(recipe.seconds) and not known
+            journal.record.head_images = fit_new_head(inputs, known, lambda: hurried and journal.elapsed > deadline)
+    if config.command == "finetune" and recipe.finetune.distill:
+        inputs = replace(inputs, teacher=open_teacher(config, inputs))
+    for warning in filter(None, warnings):
+        log.warning(warning)
+    return inputs, list(filter(None, warnings))

@@ -1,0 +1,137 @@
+"""Measure models as their users will get them: written to files, read back, and run in ONNX Runtime."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from msgspec.structs import asdict, replace
+from torch import nn
+
+from slimcut.card import card_of
+from slimcut.deploy.exporter import Exporter
+from slimcut.deploy.files import write_atomically
+from slimcut.deploy.measure import torch_timings
+from slimcut.deploy.onnx.file import outputs_of, require_same_outputs
+from slimcut.deploy.onnx.runtime import OnnxModel
+from slimcut.deploy.store import load
+from slimcut.graph.layers import layer_call
+from slimcut.graph.record import record_eval
+from slimcut.graph.trace import owner
+from slimcut.metric import ACCURACY
+from slimcut.pruning.costs import count_params, macs_on
+from slimcut.pruning.plan import plan_of
+from slimcut.result import Figures, Latency, Scores
+from slimcut.tasks.evaluation import Evaluation, evaluate
+from slimcut.training.sparsity import gamma_histogram
+from slimcut.workflow.inputs.reading import Inputs
+from slimcut.workflow.rundir.journal import Journal
+
+_MOST_LOST = {"fp16": 0.002, "int8": 0.005}  # of the score
+HURRIED = 0.5  # strictness
+_GLANCE = 128  # images
+
+
+@dataclass(frozen=True)
+class Measured:
+    figures: Figures  # not yet timed
+    counts: list[int]  # the reported images of each class
+    runtime: OnnxModel
+    model: nn.Module  # as read back
+
+
+def scores_of(found: Evaluation) -> Scores:
+    pairs = zip(found.by_class, found.counts, strict=True) if found.task.metric == ACCURACY else ()
+    right = [round((score or 0) * count) for score, count in pairs]
+    return Scores(
+        score=found.score,
+        score_error=found.error,
+        by_class=found.by_class,
+        right_by_class=right,
+        near_chance=found.near_chance,
+    )
+
+
+def measure_files(
+    model: nn.Module, stem: Path, key: str, inputs: Inputs, exporter: Exporter, journal: Journal, hurried: bool = False
+) -> Measured:
+    """Write both files. The ONNX file is exported from the reloaded model, so its score vouches for the two.
+
+    A `hurried` export trusts the search for layers in float that was made before the cut.
+    """
+    saved, exported = (stem.with_name(stem.name + suffix) for suffix in (".safetensors", ".onnx"))
+    write_atomically(saved, exporter.saved(model))
+    reloaded, task, precision = load(saved, inputs.uncut), inputs.task, exporter.target.precision
+    strictness = HURRIED if hurried and inputs.card.trained else 1
+    export = exporter.exported(reloaded, inputs.calibration, task.distance(inputs.card.activation), strictness)
+    write_atomically(exported, export.content)
+    runtime = OnnxModel(exported, exporter.threads)
+    if precision != "fp16":  # the one case in which the saved weights are rounded
+        copy = runtime if precision == "fp32" else partial(outputs_of, reloaded)
+        require_same_outputs(model.eval(), copy, next(inputs.validation.in_order())[0].cpu())
+
+    def score() -> tuple[Scores, list[int]]:
+        glance = key == "before" and not card_of(model).trained  # it only guesses, which a few images show
+        reported, decided = (
+            evaluate(task, runtime, each.drawn(_GLANCE) if glance else each)
+            for each in (inputs.reported, inputs.validation)
+        )
+        unrounded = None if precision == "fp32" else evaluate(task, model, inputs.reported).score
+        return replace(scores_of(reported), val_score=decided.score, fp32_score=unrounded), reported.counts
+
+    scores, counts = journal.once(journal.record.scores, key, score)
+    figures = Figures(
+        **asdict(scores),
+        params=count_params(reloaded),
+        macs=macs_on(reloaded, inputs.example),
+        bytes=exporter.counted(saved.stat().st_size, exported.stat().st_size),
+        latency_ms=0,
+        safetensors_bytes=saved.stat().st_size,
+        onnx_bytes=exported.stat().st_size,
+        precision=precision,
+        kept_in_float=dict(export.kept),
+        gammas=gamma_histogram(reloaded),
+    )
+    return Measured(figures, counts, runtime, reloaded)
+
+
+def precision_warnings(figures: Figures, inputs: Inputs) -> list[str]:
+    metric, unrounded = inputs.task.metric, figures.fp32_score
+    least = max(_MOST_LOST.get(str(figures.precision), 0), 1 / len(inputs.reported))  # one image shows nothing
+    if unrounded is None or metric.fall(unrounded, figures.score) <= least + 1e-9:
+        return []
+    lost = metric.show_points(metric.lost(unrounded, figures.score))
+    return [f"{figures.precision} costs {lost} on the {inputs.split} images. --keep-float keeps layers in fp32."]
+
+
+def timed(models: Sequence[Measured], exporter: Exporter) -> tuple[list[Figures], Latency, float]:
+    """Each model's figures with its latency, all timed side by side. The first is the uncut one.
+
+    Last comes how many times slower than in the plan the machine is now, which a share of its latency must follow.
+    """
+    inputs = exporter.timed_inputs(models[0].model)
+    lowered = [exporter.uncut] if exporter.uncut and exporter.target.precision != "fp32" else []
+    times = exporter.timings([*(each.runtime for each in models), *lowered], inputs)
+    in_torch = torch_timings([each.model for each in models], inputs[0], exporter.threads)
+    figures = [
+        replace(
+            each.figures, latency_ms=time.median, latency_quartiles_ms=time.quartiles, torch_latency_ms=other.median
+        )
+        for each, time, other in zip(models, times, in_torch, strict=False)
+    ]
+    drift = times[-1 if lowered else 0].median / exporter.uncut_ms if exporter.uncut else 1
+    return figures, Latency("ONNX Runtime", len(inputs[0]), exporter.threads), drift
+
+
+def keep_masks(given: nn.Module, model: nn.Module, inputs: Inputs) -> dict[str, str]:
+    """For each layer of the model as given, in forward order, a 1 for each output channel that stays and else a 0."""
+    masks, plans = {}, (plan_of(given), plan_of(model))
+    for op in record_eval(given, inputs.example).ops:
+        if call := layer_call(op):
+            axis = 0 if call.depthwise else call.out_axis
+            earlier, now = (each.axis(call.weight, axis) for each in plans)
+            positions = np.array(earlier.keep) if earlier else np.arange(op.outputs[0].shape[1])
+            stays = np.isin(positions, now.keep) if now else np.ones(len(positions), bool)
+            masks[owner(call.weight)] = "".join(map(str, stays.astype(int)))
+    return masks

@@ -1,0 +1,1 @@
+"""The folder that a command writes to, its lock and its journal."""

@@ -1,0 +1,1 @@
+"""One file for each kind of stage that a plan can hold."""

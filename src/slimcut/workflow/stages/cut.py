@@ -1,0 +1,71 @@
+"""One cut, chosen and recovered on the training images."""
+
+import time
+from dataclasses import dataclass
+from functools import partial
+
+from torch import nn
+
+from slimcut.deploy.exporter import Exporter
+from slimcut.errors import NothingCutError, NotMetError
+from slimcut.graph.state import copy_with
+from slimcut.progress import log, progress_bar
+from slimcut.pruning.calibration import Calibration
+from slimcut.pruning.pruner import Pruner
+from slimcut.pruning.request import Request
+from slimcut.result import Details, Kind
+from slimcut.units import format_count, format_duration
+from slimcut.workflow.inputs.reading import Inputs
+from slimcut.workflow.rundir.records import Made
+from slimcut.workflow.runner import Runner, State, Step, Turn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cut(Step):
+    kind: Kind = "cut"
+    request: Request
+    calibration: int  # images
+
+    def pruner(self, model: nn.Module, inputs: Inputs, exporter: Exporter) -> Pruner:
+        """On the command's device."""
+        example, distance = inputs.example.to(inputs.training.device), inputs.task.distance(inputs.card.activation)
+        model = model if example.is_cpu else copy_with(model, {}).to(example.device)
+        data = partial(Calibration, inputs.calibration, example, self.calibration, distance)
+        return Pruner(model, example, data, gauge=exporter.gauge)
+
+    def make(self, state: State, inputs: Inputs, turn: Turn) -> tuple[nn.Module, Made]:
+        return self.make_with(
+            state.scored[0] if state.scored else self.pruner(state.model, inputs, turn.exporter), self.request, inputs
+        )
+
+    def make_with(self, pruner: Pruner, request: Request, inputs: Inputs) -> tuple[nn.Module, Made]:
+        log.info("{}: choosing channels by {}, recovery {}...".format(self.name, *request.methods(has_data=True)))
+        start, metric = time.monotonic(), inputs.task.metric
+        with progress_bar(self.name, self.overhead):
+            result = pruner.prune(request)
+        seconds, plain = time.monotonic() - start, inputs.validate(result.unrecovered.cpu()).score
+        log.info(
+            f"{self.name}: {result.channels_removed:.0%} of channels go and {format_count(result.after.params)} "
+            f"parameters remain, in {format_duration(seconds)}. Validation {metric.name} is {metric.show(plain)} right "
+            f"after the cut."
+        )
+        details = Details(
+            criterion=result.criterion,
+            recovery=result.recovery,
+            seconds=seconds,
+            widths=dict(result.widths),
+            channels_removed=result.channels_removed,
+            val_score_right_after_cut=plain,
+        )
+        score = plain if result.recovery == "none" else None
+        return result.model.cpu(), Made(details, score, list(result.warnings), result.plan.to_json())
+
+    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
+        try:
+            return super().run(state, inputs, runner)
+        except NothingCutError as error:
+            if not state.stages:
+                raise
+            raise NotMetError(
+                f"{error} The trained model is in {runner.folder.place(runner.folder.root / 'stages')}."
+            ) from error

@@ -1,0 +1,55 @@
+"""The end of a command that runs one stage: write the safetensors file, and measure it in PyTorch."""
+
+from dataclasses import asdict, dataclass, field, replace
+
+import msgspec
+
+from slimcut.api import measure, save
+from slimcut.deploy.files import write_atomically
+from slimcut.deploy.store import load
+from slimcut.progress import log
+from slimcut.pruning.budget import Budget
+from slimcut.result import Figures
+from slimcut.tasks.evaluation import evaluate
+from slimcut.units import format_latency
+from slimcut.workflow.inputs.reading import Inputs
+from slimcut.workflow.measuring import scores_of
+from slimcut.workflow.rundir.folder import unpruned_beside
+from slimcut.workflow.runner import Runner, Stage, State
+from slimcut.workflow.stages.conclude import conclude
+from slimcut.workflow.stages.search import overshoot
+
+
+@dataclass(frozen=True, kw_only=True)
+class Save(Stage):
+    name: str = "save"
+    cuts: bool = False  # whether the stage before it does
+    budget: Budget = field(default_factory=Budget)
+    points: float | None = None
+
+    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
+        path, exporter, failure = runner.folder.models[".safetensors"], runner.exporter, state.failure
+        write_atomically(runner.folder.place(path), exporter.saved(state.model))
+        if self.cuts:
+            save(inputs.model, runner.folder.place(unpruned_beside(path)))
+        given = evaluate(inputs.task, inputs.model, inputs.reported)
+        old = {"score": given.score, "score_error": given.error, "trained": inputs.card.trained}
+        new = {"score": state.stages[-1].score}
+        if self.points:
+            scores = map(scores_of, (given, evaluate(inputs.task, state.model, inputs.reported)))
+            failure = failure or overshoot(self.points, next(scores), next(scores), given.counts, inputs)
+        if limit := self.budget.limits.get("latency_ms"):  # such a budget is one on the exported file
+            old["onnx_latency_ms"], new["onnx_latency_ms"] = exporter.uncut_ms, exporter.latency(state.model)
+            if new["onnx_latency_ms"] > limit:
+                failure = (
+                    f"Timed again, it takes {format_latency(new['onnx_latency_ms'])}, over {format_latency(limit)}."
+                )
+        if exporter.target.precision == "int8":
+            log.info(
+                "The model stays fp32 and trainable. `slimcut export --precision int8` writes the file that is int8."
+            )
+        before, after = (
+            msgspec.convert(asdict(measure(model, inputs.example[:1])) | figures, Figures)
+            for model, figures in ((inputs.model, old), (load(runner.folder.place(path), inputs.uncut), new))
+        )
+        return conclude(replace(state, failure=failure), runner, [path], before=before, after=after)
