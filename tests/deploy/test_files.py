@@ -80,6 +80,11 @@ def test_every_released_version_still_opens(version, resizing):
     )  # that one is fp16
 
 
+def test_version_5_holds_a_segmenters_task_and_shape():
+    card = card_of(slimcut.load(FIXTURES / "format-5.safetensors"))
+    assert (card.task, card.image_size, card.mask_values, card.ignore) == ("segment", (6, 8), (0, 100, 200), (7,))
+
+
 def test_the_file_carries_its_card_and_is_byte_stable(saved):
     with safe_open(saved, "pt") as file:
         header = json.loads(file.metadata()["slimcut"])

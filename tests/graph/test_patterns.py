@@ -140,3 +140,14 @@ def test_a_wrong_rule_is_caught_and_the_channels_stay():
     assert result.widths["stem.0"] == (16, 16)
     assert result.widths["tail.0"] == (12, 6)
     assert "gives other values after the cut" in str(result.graph)
+
+
+def test_global_pooling_pins_nothing_in_channels_last(tmp_path):
+    def build():
+        model = nn.Sequential(block(3, 16), nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(16, 5))
+        return model.to(memory_format=torch.channels_last)
+
+    model = enliven(build(), example := torch.randn(4, 3, 8, 8))
+    result = slimcut.prune(model, example, ratio=0.5)
+    assert result.widths["0.0"] == (16, 8)
+    assert_cut_is_right(model, example, result, build(), tmp_path)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from slimcut.graph.trace import Op, Site, Value
 
 RESIZE, SECOND_READING, PIN_INPUTS, PIN_MODULE = range(4)
-"""How far a site is doubted, mildest first. Each level above the last pins one more enclosing module."""
+"""How far a site is falls_back, mildest first. Each level above the last pins one more enclosing module."""
 
 Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -147,7 +147,7 @@ class Flow:
         for value in op.inputs:
             self.pin(op, self.identities(value), why)
 
-    def doubted(self, op: Op) -> bool:
+    def falls_back(self, op: Op) -> bool:
         """For a rule that can read an operation's sizes two ways: has a replay refuted the first reading?"""
         self.ambiguous.add(op.site)
         return self._fallbacks.get(op.site, -1) >= SECOND_READING

@@ -21,6 +21,7 @@ from slimcut.graph.trace import Op, Trace, Value
 _SIZE_ARGUMENTS = {
     **dict.fromkeys(f"{VIEWS} {FACTORIES} expand".split(), ("size",)),
     **dict.fromkeys(SPLITS.split(), ("split_size", "split_sizes")),
+    "as_strided": ("size", "stride"),  # its rule admits only the form that moves nothing
     "slice": ("start", "end"),
     "constant_pad_nd": ("pad",),
     "convolution": ("groups",),

@@ -31,6 +31,7 @@ from slimcut.pruning.verify.analysis import Analysis
 
 MISSED = "No cut lands closer to"
 _COLLAPSE = 0.9
+_FEW = 3  # channels that no layer reads: likely an image or a number on its way out
 
 
 @dataclass(frozen=True)
@@ -219,7 +220,7 @@ def _obstacles(graph: ChannelGraph) -> str:
         (count, line)
         for group in graph.groups
         for (pin, count), line in zip(group.pins.items(), group.describe_pins(), strict=True)
-        if group.consumers or pin.operation
+        if group.consumers or (pin.operation and count > _FEW)
     ]
     return "".join(f" {line}." for _, line in sorted(held, key=lambda item: -item[0])[:3])
 

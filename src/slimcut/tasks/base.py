@@ -32,6 +32,8 @@ class Task:
     metric = Metric("score")
     dense = True  # whether the whole picture counts, so that it keeps its shape and is not cropped
     normalisation: tuple[float, float] | None = (0, 1)  # for a model that does not state its own; None is ImageNet's
+    # For a new head's squared weights, against the loss summed over the labels; its features have unit variance.
+    head_penalties: tuple[float, ...] = (1,)
 
     # The data
 

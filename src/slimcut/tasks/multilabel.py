@@ -54,6 +54,9 @@ class Multilabel(PerOutput):
         given, least = (Multilabel.loss(self, each / _TEMPERATURE, chances) for each in (outputs, wanted))
         return _TEMPERATURE**2 * (given - least)
 
+    def labels_per_output(self, training: Batches) -> float:
+        return float(training.images.labels.sum(0).median())
+
     def score(self, rows: torch.Tensor) -> float:
         return float(average_precision(*rows.unbind(1)).nanmean().nan_to_num())
 

@@ -24,6 +24,7 @@ class PerOutput(Task, ABC):
 
     dense = False
     normalisation = None
+    head_penalties = (1, 10, 100, 1000)  # one number for each image is soon learnt by heart
 
     @abstractmethod
     def skill(self, rows: torch.Tensor) -> torch.Tensor:

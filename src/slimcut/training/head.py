@@ -14,7 +14,7 @@ from slimcut.graph.layout import fast_copy
 from slimcut.models.heads import find_heads
 from slimcut.tasks import Task
 
-_PENALTY = 1.0  # on the squared weights, against the loss summed over the labels; features have unit mean variance
+_FOLDS = 4  # one part in this many chooses the penalty
 _ITERATIONS = 200
 _PIXELS = 128  # of each image, where every pixel has a label
 
@@ -71,19 +71,29 @@ def fit_head(
     size = (features - mean).square().mean().sqrt() + 1e-12
     features = (features - mean) / size
     centre, spread = task.output_scale() or (torch.zeros(1), torch.ones(1))
-    weight = torch.zeros(len(old_weight), features.shape[-1], requires_grad=True)
-    bias = torch.zeros(len(old_weight), requires_grad=True)
-    optimiser = torch.optim.LBFGS([weight, bias], max_iter=_ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
 
-    def loss() -> torch.Tensor:
-        optimiser.zero_grad()
-        outputs = F.linear(features, spread[:, None] * weight, (spread * bias + centre) * (old_bias is not None))
-        total = task.loss(task.read(outputs := outputs.movedim(-1, 1), outputs, None), targets)
-        total = total + _PENALTY * (weight.square().sum() + bias.square().sum()) / features[..., 0].numel()
-        total.backward()
-        return total
+    def loss(weight: torch.Tensor, bias: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
+        outputs = F.linear(features[rows], spread[:, None] * weight, (spread * bias + centre) * (old_bias is not None))
+        return task.loss(task.read(outputs := outputs.movedim(-1, 1), outputs, None), targets[rows])
 
-    optimiser.step(loss)
+    def fitted(penalty: float, rows: torch.Tensor | slice) -> tuple[torch.Tensor, torch.Tensor]:
+        weight = torch.zeros(len(old_weight), features.shape[-1], requires_grad=True)
+        bias, count = torch.zeros(len(old_weight), requires_grad=True), features[rows][..., 0].numel()
+        optimiser = torch.optim.LBFGS([weight, bias], 1, _ITERATIONS, history_size=10, line_search_fn="strong_wolfe")
+
+        def penalised() -> torch.Tensor:
+            optimiser.zero_grad()
+            total = loss(weight, bias, rows) + (penalty * weight.square().sum() + bias.square().sum()) / count
+            total.backward()
+            return total
+
+        optimiser.step(penalised)
+        return weight.detach(), bias.detach()
+
+    held, penalties = torch.arange(len(features)) % _FOLDS == 0, task.head_penalties
+    if len(penalties) > 1:
+        penalties = (min(penalties, key=lambda each: float(loss(*fitted(each, ~held), held))),)
+    weight, bias = fitted(penalties[0], slice(None))
     with torch.no_grad():
         matrix, taps = spread[:, None] * weight / size, old_weight[0, 0].numel()
         old_weight.copy_((matrix / taps).view(*matrix.shape, *[1] * (old_weight.ndim - 2)))

@@ -9,7 +9,7 @@ from slimcut.pruning.budget import Budget
 from slimcut.pruning.request import Request
 from slimcut.result import DryRun, PlannedStage
 from slimcut.training.schedule import Schedule
-from slimcut.units import format_count
+from slimcut.units import format_count, format_duration
 from slimcut.workflow.clock import Clock, Demand, Estimates, Facts
 from slimcut.workflow.runner import Stage
 from slimcut.workflow.settings import Recipe
@@ -132,7 +132,11 @@ def _run(estimates: Estimates, clock: Clock) -> Plan:
     cut = _first_cut(estimates, _calibration(estimates, clock, PLAIN_TRIALS + TUNED_TRIALS if prune.points else rounds))
     fits = bool(budget) and budget.load(whole) <= 1 and not prune.points
     notes = [f"In {recipe.deploy.precision} the model is within {budget.describe()}, so no channel has to go."] * fits
-    notes += [f"Training starts from {format_count(speeds.narrow[0])} parameters."] if speeds.narrow else []
+    if speeds.narrow:
+        notes.append(
+            f"An epoch at full width takes {format_duration(speeds.epoch)}, too long for this run, so training starts "
+            f"from a narrower network of {format_count(speeds.narrow[0])} parameters."
+        )
     stages: list[Stage] = [Baseline(overhead=estimates.baseline if facts.trained else speeds.trial.export)]
     if recipe.shrinks or (fits and recipe.trains(recipe.train) and not facts.trained):
         start, demand = choose_start(recipe, facts.trained, speeds), Demand(_one_cycle(recipe), needed=True)

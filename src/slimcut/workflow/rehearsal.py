@@ -4,9 +4,7 @@ from msgspec.structs import replace
 from torch import nn
 
 from slimcut.deploy.exporter import Exporter
-from slimcut.progress import log
 from slimcut.pruning.costs import Cost, count_params
-from slimcut.units import format_count, format_duration
 from slimcut.workflow.inputs.reading import Inputs
 from slimcut.workflow.planner import Needs
 from slimcut.workflow.rundir.journal import Journal
@@ -38,9 +36,5 @@ def rehearse(
     narrow = narrowed(start, model, inputs.example, exporter.gauge, recipe.prune.budget, whole)
     if narrow is not None:
         model, speeds = narrow, replace(speeds, narrow=speeds.narrow or (count_params(narrow), epoch(narrow)))
-        log.info(
-            f"An epoch at full width takes {format_duration(speeds.epoch)}, too long for this run, so training starts "
-            f"from a narrower network of {format_count(count_params(narrow))} parameters."
-        )
     journal.record.speeds = speeds
     return model, speeds

@@ -42,6 +42,7 @@ _TABLE: list[tuple[Rule, str]] = [
     (channelwise.across, "native_layer_norm native_group_norm"),
     (channelwise.factory, FACTORIES),
     (reshaping.view, VIEWS),
+    (reshaping.restride, "as_strided"),
     (reshaping.permute, "permute transpose t"),
     (reshaping.expand, "expand repeat"),
     (reshaping.pixel_shuffle, "pixel_shuffle"),

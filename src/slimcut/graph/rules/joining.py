@@ -50,7 +50,7 @@ def split(flow: Flow, op: Op) -> None:
     if divided := _cut_axis(flow, op):
         axis, ids = divided
         bounds = [0, *accumulate(output.shape[axis] for output in op.outputs)]
-        if flow.doubted(op):
+        if flow.falls_back(op):
             flow.pin(op, ids[: bounds[-2]], _FIXED)
         elif not (flow.resized(op) and op.args.get("split_sizes") in op.attributes.values()):
             _keep_proportions(flow, ids, bounds)
@@ -78,7 +78,7 @@ def slicing(flow: Flow, op: Op) -> None:
         start, end, step = taken.indices(len(ids))
         if step > 1 and len(ids) % step == 0:
             flow.tie(ids.reshape(-1, step), ids[::step, None])
-        if step > 1 or flow.doubted(op):
+        if step > 1 or flow.falls_back(op):
             for given, bound in ((taken.start, start), (taken.stop, end)):
                 if step <= bound < len(ids):
                     flow.pin(op, ids[bound:] if given < 0 else ids[:bound], _FIXED)
@@ -116,7 +116,7 @@ def pad(flow: Flow, op: Op) -> None:
     if min(before, after) < 0:
         return flow.pin_inputs(op, _FIXED)
     added = flow.fresh(before + after)
-    if flow.doubted(op):
+    if flow.falls_back(op):
         flow.pin(op, added, "pads a fixed number of channels")
     elif before == after:
         flow.balance(added, 2)

@@ -32,8 +32,15 @@ def view(flow: Flow, op: Op) -> None:
     varying = [index for index in range(len(sizes)) if np.diff(block, axis=index).any()] or [0]
     # view(n, 2, -1) shrinks the last axis and view(n, -1, 2) the first; only a replay can tell them apart.
     varying.sort(key=sizes.__getitem__)  # the longest is the likeliest
-    chosen = varying[-2] if len(varying) > 1 and flow.doubted(op) else varying[-1]
+    chosen = varying[-2] if len(varying) > 1 and flow.falls_back(op) else varying[-1]
     flow.assign(op, result, axes[chosen], _tie_rows(flow, np.moveaxis(block, chosen, 0)))
+
+
+def restride(flow: Flow, op: Op) -> None:
+    """`as_strided`, only as global pooling uses it in channels_last: to set the strides of axes of size 1."""
+    shape = op.inputs[0].shape
+    same = op.outputs[0].shape == shape and math.prod(shape[2:]) == 1 and op.args["stride"][:2] == (shape[1], 1)
+    return view(flow, op) if same and not op.args["storage_offset"] else flow.pin_inputs(op, "has no rule")
 
 
 def _tie_rows(flow: Flow, block: Ids) -> Ids:
