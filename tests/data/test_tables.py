@@ -46,6 +46,7 @@ def read(root, **labels):
         {"name": "images\\{:03}.png"},
         {"name": "{:03}.PNG"},
         {"name": "{:03}"},
+        {"first": "Our pets\n\n"},
     ],
 )
 def test_each_way_of_saving_gives_the_same_classes(root, how):
@@ -66,6 +67,7 @@ def test_each_way_of_saving_gives_the_same_classes(root, how):
         ("labels", ["\"['cat', 'dog']\"", "[]"], ",", "multilabel", ("cat", "dog"), [[1, 1], [0, 0]]),
         ("weight", ["1.5", "-2e3"], ",", "regress", ("weight",), [[1.5], [-2000]]),
         ("x;y", ["1,5;3", "1,250;4"], ";", "regress", ("x", "y"), [[1.5, 3], [1.25, 4]]),
+        ("x;y", ["1.200;\u22120,5", "1 300;4"], ";", "regress", ("x", "y"), [[1200, -0.5], [1300, 4]]),
         ("price", ['"1,250.5"', '"2,000"'], ",", "regress", ("price",), [[1250.5], [2000]]),
     ],
 )

@@ -1,7 +1,7 @@
 """Tell what a table's columns of labels are for, and turn their text into tensors."""
 
-import math
 import re
+import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +17,6 @@ _TICKS = {
     **dict.fromkeys(("1", "1.0", "1,0", "true", "yes", "y", "x"), 1.0),
     **dict.fromkeys(("0", "0.0", "0,0", "false", "no", "n", ""), 0.0),
 }
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
 _SEPARATORS = re.compile("[;|,]")
 
 
@@ -42,7 +41,7 @@ def labels_from(
         raise SlimcutError(f"The labels in {', '.join(map(repr, cells))} could mean several things. Give {what}.")
     task = task or possible[0]
     if task == "regress":
-        names, labels = tuple(cells), torch.tensor([_numbers(*each, columns.places) for each in cells.items()]).T
+        names, labels = tuple(cells), _numbers(columns)
     else:
         names, labels = _ticked(columns, several=task == "multilabel")
     rows = defaultdict(list)
@@ -66,27 +65,29 @@ def _are_ticks(cells: Mapping[str, Sequence[str]]) -> bool:
     return all(cell.lower() in _TICKS for column in cells.values() for cell in column)
 
 
+def _mostly_numbers(column: Sequence[str]) -> bool:
+    """A stray word among numbers is a mistake to name, and no class."""
+    texts = set(column) - {""}
+    return sum(_any_number(text) is not None for text in texts) > 0.8 * len(texts)
+
+
 def _tasks_for(cells: Mapping[str, Sequence[str]], files: Sequence[str]) -> list[str]:
     """Those that the labels could be for."""
     texts = {cell for column in cells.values() for cell in column if cell}
-    # A stray word among numbers is a mistake to name, and no class.
-    numbers = [number for number in map(_number, texts) if number is not None]
-    numeric = len(numbers) > 0.8 * len(texts)
+    numeric = all(map(_mostly_numbers, cells.values()))
     if len(cells) > 1 and _are_ticks(cells):
         counts = {sum(_TICKS[cell.lower()] for cell in row) for row in zip(*cells.values(), strict=True)}
         return ["classify" if counts == {1} else "multilabel"]
     if len(cells) > 1:
-        return (
-            ["regress"] if numeric and all(_number(max(each, key=len)) is not None for each in cells.values()) else []
-        )
+        return ["regress"] * numeric
     [(heading, column)] = cells.items()
-    if numeric and any(number % 1 for number in numbers):
+    if numeric and any((_any_number(text) or 0) % 1 or "," in text for text in texts):
         return ["regress"]
     if numeric and not _are_ticks(cells) and not _CLASS_HEADING.fullmatch(heading):
         return ["classify", "regress"]
     # "tench, Tinca tinca" is one name: the parts of a list come up again in other cells.
     parts = Counter(part for text in texts for part in _parts(text))
-    listed = max(parts.values(), default=0) > 1 or any(mark in text for text in texts for mark in ";|[")
+    listed = max(parts.values(), default=0) > 1 or any(re.search(r"[;|]|^\[", text) for text in texts)
     if listed or len(set(zip(files, column, strict=True))) > len(set(files)):
         return ["multilabel"]
     spaced = any(" " in text and texts.issuperset(text.split()) for text in texts) or heading.lower() == "tags"
@@ -119,25 +120,31 @@ def _ticked(columns: Columns, several: bool) -> tuple[tuple[str, ...], torch.Ten
     return tuple(names), labels
 
 
-def _number(cell: str, decimal_comma: bool = True) -> float | None:
+def _number(cell: str, mark: str) -> float | None:
+    """With this decimal `mark`. The other one, or a space, may group thousands."""
+    text, groups = unicodedata.normalize("NFKC", cell).replace("\u2212", "-"), {".": ", '", ",": ". '"}[mark]
+    pattern = rf"[-+]?([1-9]\d{{0,2}}([{groups}]\d{{3}})+|\d*)([{mark}]\d*)?(e[-+]?\d{{1,2}})?"
     with suppress(ValueError):
-        number = float(cell.replace(",", "." if decimal_comma and cell.count(",") + cell.count(".") == 1 else ""))
-        return (
-            number if math.isfinite(number) and ("," not in cell or decimal_comma or _GROUPED.fullmatch(cell)) else None
-        )
+        if re.fullmatch(pattern, text, re.IGNORECASE):
+            return float(re.sub(f"[{groups}]", "", text).replace(mark, "."))
     return None
 
 
-def _numbers(heading: str, column: Sequence[str], places: Sequence[str]) -> list[float]:
-    """1,250 is a thousand and more, or one and a quarter. Only the column's other cells can tell."""
-    commas = [row for row, cell in enumerate(column) if "," in cell]
-    decimal = any(not _GROUPED.fullmatch(column[row]) for row in commas)
-    if commas and not decimal and not any("." in cell or cell.count(",") > 1 for cell in column):
+def _any_number(cell: str) -> float | None:
+    return number if (number := _number(cell, ".")) is not None else _number(cell, ",")
+
+
+def _numbers(columns: Columns) -> torch.Tensor:
+    """1,250 is a thousand and more, or one and a quarter. Only the table's other cells can tell."""
+    cells = [(row, heading, cell) for heading, column in columns.cells.items() for row, cell in enumerate(column)]
+    by_point, by_comma = ([_number(cell, mark) for *_, cell in cells] for mark in ".,")
+    numbers = by_comma if by_comma.count(None) < by_point.count(None) else by_point
+    for (row, heading, cell), number in zip(cells, numbers, strict=True):
+        if number is None:
+            raise SlimcutError(f"{columns.places[row]} has {cell!r} under {heading!r}, which is not a number.")
+    for row, _, cell in (each for each in cells if "," in each[2]) if None not in by_point + by_comma else ():
         raise SlimcutError(
-            f"{places[commas[0]]} has {column[commas[0]]!r}, whose comma may mark decimals or thousands. Format the "
-            f"column as plain numbers."
+            f"{columns.places[row]} has {cell!r}, whose comma may mark decimals or thousands. Format the column as "
+            f"plain numbers."
         )
-    numbers = [_number(cell, decimal) for cell in column]
-    for row in (row for row, number in enumerate(numbers) if number is None):
-        raise SlimcutError(f"{places[row]} has {column[row]!r} under {heading!r}, which is not a number.")
-    return [number or 0.0 for number in numbers]
+    return torch.tensor(numbers).view(len(columns.cells), -1).T

@@ -124,7 +124,7 @@ def _visible(name: str) -> bool:
     return not name.startswith(".") and name not in _CLUTTER
 
 
-def _is_image(name: str) -> bool:
+def is_image(name: str) -> bool:
     return _visible(name) and name.lower().endswith(_EXTENSIONS)
 
 
@@ -136,7 +136,7 @@ def subfolders(folder: Path) -> list[Path]:
 
 def _own_images(folder: Path) -> bool:
     with os.scandir(folder) as entries:
-        return any(_is_image(each.name) for each in entries)
+        return any(is_image(each.name) for each in entries)
 
 
 def holds_images(folder: Path) -> bool:
@@ -168,5 +168,5 @@ def image_files(folder: Path) -> Iterator[str]:
             continue
         seen.add(real)
         children[:] = sorted(filter(_visible, children))
-        files = (f"{parent}{os.sep}{name}" for name in sorted(filter(_is_image, names)))
+        files = (f"{parent}{os.sep}{name}" for name in sorted(filter(is_image, names)))
         yield from filterfalse(_is_plot, files) if real.name == "plots" else files

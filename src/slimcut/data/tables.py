@@ -8,11 +8,12 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from slimcut.data.columns import Columns, labels_from
 from slimcut.data.dataset import Dataset, composed
-from slimcut.data.folders import SPLITS, image_files, split_folders, split_named
+from slimcut.data.folders import SPLITS, image_files, is_image, split_folders, split_named
 from slimcut.data.images import Images
 from slimcut.errors import SlimcutError, first_line
 
@@ -79,25 +80,28 @@ def _split_of(table: Path) -> str | None:
     return named[0] if named else None
 
 
-def _cells(table: Path) -> list[tuple[int, list[str]]]:
-    """The rows that are not blank, by their numbers in a spreadsheet."""
+def _cells(table: Path, find: Callable[[str], list[str]]) -> tuple[list[tuple[int, list[str]]], int]:
+    """The rows that are not blank, by their numbers in a spreadsheet, and the column that names the images."""
     content = table.read_bytes()
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
         raise SlimcutError(f"{table} is not in UTF-8 ({first_line(error)}). Save it as 'CSV UTF-8'.") from error
-    first = next(iter(text.lstrip().splitlines()), "")
-    if first.lower().startswith("sep="):  # how Excel is told the separator
-        text = text.lstrip()[len(first) :].lstrip("\r\n")
-
-    def split(lines: str, separator: str) -> list[list[str]]:
-        return list(csv.reader(io.StringIO(lines, newline=""), delimiter=separator, skipinitialspace=True))
-
-    try:
-        rows = split(text, max("\t,;", key=lambda separator: sum(map(len, split(first, separator)))))
-    except csv.Error as error:
-        raise SlimcutError(f"Cannot read {table} ({first_line(error)}).") from error
-    return [(number, [each.strip() for each in row]) for number, row in enumerate(rows, 1) if "".join(row).strip()]
+    for separator in ",;\t":
+        try:
+            lines = list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True))
+        except csv.Error as error:
+            raise SlimcutError(f"Cannot read {table} ({first_line(error)}).") from error
+        width = max(map(len, lines), default=0)
+        rows = [
+            (number, [each.strip() for each in line + [""] * (width - len(line))])
+            for number, line in enumerate(lines, 1)
+        ]
+        rows = [(number, cells) for number, cells in rows if any(cells)]
+        named = [{cells[at] for _, cells in rows[:_LOOKED_AT] if find(cells[at])} for at in range(width)]
+        if any(named):  # serial numbers may happen to be names of images too, but they have no file type
+            return rows, max(range(width), key=lambda at: (any("." in cell for cell in named[at]), len(named[at])))
+    raise NoImagesError(f"No column of {table} names images that lie in or below its folder.")
 
 
 def _finder(table: Path, split: str | None) -> Callable[[str], list[str]]:
@@ -124,16 +128,13 @@ def _finder(table: Path, split: str | None) -> Callable[[str], list[str]]:
 
 
 def _rows(table: Path, split: str | None) -> list[_Row]:
-    rows, find = _cells(table), _finder(table, split)
-    width = max((len(cells) for _, cells in rows), default=0)
-    rows = [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
-    # Serial numbers and classes may happen to be names of images too, but seldom all, and they have no file type.
-    named = [{cells[at] for _, cells in rows[:_LOOKED_AT] if find(cells[at])} for at in range(width)]
-    if not any(named):
-        raise NoImagesError(f"No column of {table} names images that lie in or below its folder.")
-    at = max(range(width), key=lambda each: (any("." in cell for cell in named[each]), len(named[each])))
-    headed = not find(rows[0][1][at]) and not Path(rows[0][1][at]).suffix
-    headings = rows.pop(0)[1] if headed else [f"column {number + 1}" for number in range(width)]
+    find = _finder(table, split)
+    rows, at = _cells(table, find)
+    width, above = len(rows[0][1]), list(takewhile(lambda row: not find(row[1][at]) and not is_image(row[1][at]), rows))
+    headings = [f"column {number + 1}" for number in range(width)]
+    if headed := bool(above):  # a title may stand above the headings
+        number, headings = max(above, key=lambda row: sum(map(bool, row[1])))
+        rows = [row for row in rows if row[0] > number]
     used = [each for each in range(width) if each != at and (headings[each] * headed or any(r[each] for _, r in rows))]
     for each in used:
         if not headings[each] and each:  # only a table's own index comes first with no heading

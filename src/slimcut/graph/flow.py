@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from slimcut.graph.trace import Op, Site, Value
 
 RESIZE, SECOND_READING, PIN_INPUTS, PIN_MODULE = range(4)
-"""How far a site is falls_back, mildest first. Each level above the last pins one more enclosing module."""
+"""How far a site falls back, mildest first. Each level above the last pins one more enclosing module."""
 
 Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
