@@ -14,6 +14,8 @@ _ACCURACY_KEYS = {
     for key in ("score", "val_score", "train_score", "fp32_score", "val_score_right_after_cut", "val_score_recovered")
 }
 
+EXAMPLE_SIDE = 320  # pixels, at most
+
 Kind = Literal["train", "cut", "finetune", "trim"]
 
 

@@ -18,6 +18,7 @@ from PIL import Image
 from slimcut.card import MAKER
 from slimcut.progress import tracked
 from slimcut.report.run import Run
+from slimcut.result import EXAMPLE_SIDE
 
 _WIDTH, _ROW, _MOST_NAMED = 9, 0.15, 200  # inches, inches for a named row, rows
 _LONGEST_NAME, _NAMED_CLASSES = 40, 40
@@ -61,10 +62,17 @@ def _score_axis(axis: Axis, run: Run, label: str) -> None:
         axis.set_major_formatter(PercentFormatter(1))
 
 
+def _picture(png: bytes) -> Image.Image:
+    picture = Image.open(io.BytesIO(png), formats=["PNG"])
+    if max(picture.size) > EXAMPLE_SIDE:
+        raise ValueError(f"an example is over {EXAMPLE_SIDE} px")
+    return picture
+
+
 def _examples(run: Run) -> Figure | None:
     if not run.examples or not (examples := run.examples.examples):
         return None
-    grid = [[each and Image.open(io.BytesIO(each), formats=["PNG"]) for each in row.pictures] for row in examples]
+    grid = [[each and _picture(each) for each in row.pictures] for row in examples]
     shown = (
         sorted(run.classes, key=lambda row: row.number)
         if run.examples.colours and len(run.classes) <= _NAMED_CLASSES

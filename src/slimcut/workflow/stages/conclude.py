@@ -13,13 +13,13 @@ from PIL import Image
 
 from slimcut.report.files import write_report
 from slimcut.report.verdict import verdict
-from slimcut.result import ClassCount, Example, Examples, Result, as_json, metric_keys
+from slimcut.result import EXAMPLE_SIDE, ClassCount, Example, Examples, Result, as_json, metric_keys
 from slimcut.training.sparsity import GAMMA_EDGES
 from slimcut.workflow.inputs.reading import Inputs
 from slimcut.workflow.measuring import Measured
 from slimcut.workflow.runner import Runner, State
 
-_SHOWN, _LARGEST = 4, 320  # images; pixels
+_SHOWN = 4  # images
 
 
 def conclude(state: State, runner: Runner, files: Sequence[Path], **figures: Any) -> State:
@@ -74,6 +74,6 @@ def _examples(inputs: Inputs, before: Measured, after: Measured) -> Examples | N
 def _png(picture: Image.Image | None) -> bytes | None:
     if picture is None:
         return None
-    picture.thumbnail((_LARGEST, _LARGEST))
+    picture.thumbnail((EXAMPLE_SIDE, EXAMPLE_SIDE))
     picture.save(content := io.BytesIO(), "png")
     return content.getvalue()
