@@ -11,7 +11,6 @@ from slimcut.card import Card
 from slimcut.data.batches import Batches
 from slimcut.graph.activation import logits_of
 from slimcut.metric import Metric
-from slimcut.pruning.distance import Distance
 from slimcut.tasks.base import ranked
 from slimcut.tasks.per_output import PerOutput
 
@@ -72,9 +71,6 @@ class Multilabel(PerOutput):
     def weigh(self, original: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
         chances = (original / _TEMPERATURE).sigmoid()
         return change / _TEMPERATURE * ((chances * (1 - chances) + _PLAIN_SHARE) / math.sqrt(original.shape[1])).sqrt()
-
-    def distance(self, activation: str | None) -> Distance:
-        return Distance(self.weigh, lambda output: self.read(output, output, activation))
 
     def describe(self, outputs: torch.Tensor, card: Card, top: int) -> list[dict[str, Any]]:
         """All the labels that are likelier than not, and at least `top`."""

@@ -9,6 +9,7 @@ import torch
 
 from slimcut.data.batches import Batches
 from slimcut.graph.example import tensors_in
+from slimcut.pruning.distance import Distance
 from slimcut.tasks.base import Predict, Task
 from slimcut.tasks.evaluation import evaluate
 from slimcut.tasks.noise import jackknife
@@ -58,3 +59,6 @@ class PerOutput(Task, ABC):
 
     def near_chance(self, rows: torch.Tensor, classes: int) -> bool:
         return bool(self.skill(rows).nanmean() < _CHANCE_MARGIN)
+
+    def distance(self, activation: str | None) -> Distance:
+        return Distance(self.weigh, lambda output: self.read(output, output, activation))

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from slimcut.card import Card
 from slimcut.data.batches import Batches
 from slimcut.metric import Metric
-from slimcut.pruning.distance import Distance
 from slimcut.tasks.per_output import PerOutput
 
 _SMOOTH = 0.1  # of a label's spread: errors under it count squared
@@ -56,9 +55,6 @@ class Regress(PerOutput):
 
     def weigh(self, original: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
         return change / self._spread(original) / math.sqrt(original.shape[1])
-
-    def distance(self, activation: str | None) -> Distance:
-        return Distance(self.weigh, lambda output: self.read(output, output, activation))
 
     def describe(self, outputs: torch.Tensor, card: Card, top: int) -> list[dict[str, Any]]:
         names = card.classes or tuple(map(str, range(outputs.shape[1])))
