@@ -42,6 +42,11 @@ def seeded():
     torch.manual_seed(0)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+
+
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     """Three Fashion-MNIST classes as 16 px class folders: 100 training and 40 test images of each."""

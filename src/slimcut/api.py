@@ -16,6 +16,7 @@ from slimcut.deploy.measure import torch_timings
 from slimcut.deploy.store import to_bytes
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
+from slimcut.graph.example import beside
 from slimcut.graph.masks import unmasked
 from slimcut.graph.state import copy_with
 from slimcut.loading import ModelOptions, open_model
@@ -51,7 +52,7 @@ def prune(
     budget = Budget.parse(max_size=max_size, max_params=max_params, max_macs=max_macs, max_latency=max_latency)
     request = Request(budget, ratio, threshold, scope, protect, round_to, criterion, recovery)
     _require_module(model)
-    model = unmasked(model)
+    model, example = unmasked(model), beside(model, example)
     exporter = Exporter(model, example, Target(precision), onnx_optional=True)
     samples = None if data is None else partial(Calibration, data, example, calibration)
     pruner = Pruner(model, example, samples, unused, exporter.gauge)
@@ -70,7 +71,7 @@ class Measurement:
 
 def measure(model: nn.Module, example: Any) -> Measurement:
     _require_module(model)
-    size = len(to_bytes(model))
+    size, example = len(to_bytes(model)), beside(model, example)
     macs = macs_on(copy_with(model, {}, share=True).eval(), example)
     return Measurement(count_params(model), macs, size, torch_timings([model], example)[0].median)
 
@@ -114,7 +115,7 @@ def export_onnx(
     """
     _require_module(model)
     model = with_card(copy_with(unmasked(model), {}, share=True), updated(card_of(model), preprocessing))
-    target = Target(precision, symmetric, keep_float)
+    target, example = Target(precision, symmetric, keep_float), beside(model, example)
     if target.precision == "int8" and data is None:
         raise SlimcutError("int8 is calibrated on real inputs. Pass `data`: some batches of training samples.")
     export = Exporter(model, example, target).exported(model, data)

@@ -1,6 +1,7 @@
 """The one device that a command works on."""
 
 import os
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -23,3 +24,17 @@ def choose_device(name: str | None) -> torch.device:
     if count > 1:
         torch.accelerator.set_device_index(int(number))
     return torch.device(kind, int(number))
+
+
+def own_chance(device: torch.device) -> AbstractContextManager[None]:
+    """Afterwards the CPU's and the device's random generators are as they were."""
+    return (
+        torch.random.fork_rng(()) if device.type == "cpu" else torch.random.fork_rng([device], device_type=device.type)
+    )
+
+
+def seed_chance(seed: int, device: torch.device) -> None:
+    """Of the CPU and this device. `torch.manual_seed` visits every backend, which takes as long as a small step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
+from slimcut.graph.example import beside
 from slimcut.progress import log
 from slimcut.pruning.budget import Amount, Budget
 from slimcut.pruning.request import Request
@@ -57,7 +58,7 @@ class Slimmer:
             )
         if trained_by(optimisers).isdisjoint(inner.parameters()):
             raise SlimcutError("The optimiser trains none of this model's parameters. Was it built for another copy?")
-        team = ALONE
+        team, example = ALONE, beside(inner, example)
         if any(isinstance(each, DistributedDataParallel) for each in wrappers):
             team = Team(dist.get_rank(), dist.get_world_size(), str(next(inner.parameters()).device))
         budget = Budget.parse(max_size=max_size, max_params=max_params, max_macs=max_macs)

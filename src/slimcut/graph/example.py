@@ -64,3 +64,12 @@ def reshaped(example: Any, shapes: Sequence[Sequence[int]]) -> Any:
             result = result.index_select(axis, torch.arange(size, device=tensor.device) % max(1, tensor.shape[axis]))
         changed[id(tensor)] = result
     return copy.deepcopy(example, changed)
+
+
+def beside(model: nn.Module, example: Any) -> Any:
+    """The example on the model's device, unless the model has several, or part of the example is there already."""
+    devices = {each.device for each in model.parameters()} if isinstance(model, nn.Module) else set()
+    if len(devices) != 1 or any(each.device in devices for each in tensors_in(example)):
+        return example
+    [device] = devices
+    return copy.deepcopy(example, {id(each): each.detach().to(device) for each in tensors_in(example)})

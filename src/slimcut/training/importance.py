@@ -58,15 +58,17 @@ class Importance:
         for name, call in self._calls.items():
             if (weight := self._tensors[name]) in own and weight.grad is not None:
                 change = sums_along(weight * weight.grad, call.in_axis, call.groups)
-                self._seen[name] = (change if scale is None else change / scale).square()
+                self._seen[name] = change if scale is None else change / scale
 
     def settle(self) -> None:
         """End a step. Every step counts alike, however large its gradients, and one that overflowed not at all."""
         seen, self._seen = self._seen, {}
-        total = sum(each.sum() for each in seen.values())
-        for name, squares in seen.items():
-            share = (squares / total).nan_to_num_(0, 0)
-            self.means[name] = self.means[name].to(share.device) * _MEMORY + share if name in self.means else share
+        if seen:  # all layers at once, since on a GPU each call costs more than its arithmetic
+            squares = torch.cat([*seen.values()]).square()
+            old = [self.means[name] if name in self.means else torch.zeros_like(each) for name, each in seen.items()]
+            means = torch.cat([each.to(squares.device) for each in old]) * _MEMORY
+            means += (squares / squares.sum()).nan_to_num_(0, 0)
+            self.means.update(zip(seen, means.split([len(each) for each in old]), strict=True))
 
     def follow(self, plan: Plan) -> None:
         for name, means in self.means.items():

@@ -158,7 +158,7 @@ class Shrinker:
         end = self._end(self._phase)
         share = 1.0 if done >= end else (done - before) / (end - before)
         for tensor, going in self._marks:
-            tensor.mul_(1 - share * going)
+            tensor.addcmul_(tensor, going, value=-share)
         if done >= end:
             assert self._fading is not None
             self._cut(self._fading)
@@ -173,7 +173,12 @@ class Shrinker:
     def state_dict(self) -> dict[str, Any]:
         plans = {"removed": self._removed.to_json(), "fading": self._fading and self._fading.to_json()}
         counts = {"phase": self._phase, "phases": self._phases, "load": self._load, "done": self._done}
-        return {**plans, **counts, "harms": dict(self._importance.means), "warnings": self.warnings}
+        return {
+            **plans,
+            **counts,
+            "harms": {name: each.clone() for name, each in self._importance.means.items()},
+            "warnings": self.warnings,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Cuts the model, which must be as wide as at the start, so that its saved weights fit."""

@@ -47,17 +47,18 @@ class Penalty:
         """Add the subgradient of strength * |gamma|. Call it between backward and the optimiser's step."""
         if not self._gammas or not self._schedule.penalised(done):
             return
-        enough = False
-        if self._schedule.l1 == "auto":
-            enough = share_near_zero(torch.cat([*self._gammas]).detach().abs()) >= self._wanted
+        values = torch.cat([*self._gammas]).detach()
+        pull = values.sign()
+        if self._schedule.l1 == "auto":  # compared on the device, so that a GPU need not stop for the answer
+            enough = (values.abs() < NEAR_ZERO).float().mean() >= self._wanted
+            pull *= ~enough | (values.abs() < 2 * NEAR_ZERO)
             # Under SGD each step moves gamma by rate * strength / (1 - momentum).
             self.strength = min(_AUTO_MOST, self._pull / max(total_steps * self._total_rate, 1e-12))
         else:
             self.strength = self._schedule.l1
-        for gamma in self._gammas:
+        for gamma, own in zip(self._gammas, pull.split([len(each) for each in self._gammas]), strict=True):
             if gamma.grad is not None:
-                pull = gamma.detach().sign()
-                gamma.grad.add_(pull * (gamma.abs() < 2 * NEAR_ZERO) if enough else pull, alpha=self.strength)
+                gamma.grad.add_(own, alpha=self.strength)
 
     def advice(self, done: float) -> str | None:
         """What is wrong with the penalty and what to change, said once and as early as it can be known."""

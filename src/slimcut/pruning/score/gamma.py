@@ -58,4 +58,6 @@ def per_channel(graph: ChannelGraph, weight: str, axis: int, values: torch.Tenso
 def sums_along(values: torch.Tensor, axis: int, groups: int) -> torch.Tensor:
     """One sum for each position on this axis of a weight, through all groups of a grouped convolution."""
     others = [each for each in range(values.ndim) if each != axis]
+    if groups == 1:
+        return values.detach().sum(others, dtype=torch.float32)
     return torch.cat([block.sum(others) for block in values.detach().float().chunk(groups)])

@@ -11,6 +11,7 @@ from slimcut.errors import SlimcutError
 from slimcut.graph.branches import other_branches
 from slimcut.graph.build import build_graph
 from slimcut.graph.channels import ChannelGraph
+from slimcut.graph.example import beside
 from slimcut.graph.fallbacks import Fallback, Fault, next_fallback
 from slimcut.graph.flow import Mask, Pin
 from slimcut.graph.kept_widths import kept_widths
@@ -106,4 +107,4 @@ def analyze(model: nn.Module, example: Any, *, unused: Collection[str] = ()) -> 
 
     `unused` names modules that never run, so that they do not pin the channels that they might have read.
     """
-    return Analysis(model, example, unused).graph
+    return Analysis(model, beside(model, example), unused).graph
