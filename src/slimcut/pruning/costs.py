@@ -48,6 +48,7 @@ class Gauge:
     latency: Callable[[nn.Module], float] | None = None
     layer_times: Callable[[Trace], Mapping[str, LayerTime]] | None = None
     in_float: Callable[[nn.Module], Collection[str]] = lambda _: ()  # the layers whose weights keep their own type
+    lower: Callable[[nn.Module], object] | None = None  # writes a calibrated file, which may add to those layers
 
     def tensor_bytes(self, model: nn.Module) -> dict[str, int]:
         """What each stored tensor will take in the files."""

@@ -1,7 +1,8 @@
 """Apply a plan: a copy of the model whose tensors really are smaller."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,7 +31,8 @@ def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
         raise SlimcutError(f"The plan cuts {name}, which this model does not have. Is it the same architecture?")
     smaller = copy_with(model, {name: sliced(name, tensors[name], cuts) for name, cuts in plan.tensors.items()}, share)
     for new, old in zip(smaller.modules(), modules.values(), strict=True):
-        _update_widths(new, old)
+        for kind in _WIDTHS.keys() & type(new).__mro__:
+            _WIDTHS[kind](new, old)
     for name, widths in plan.sizes.items():
         _set_size(smaller.get_submodule(owner(name)), name, widths)
     _add_biases(smaller, plan.biases)
@@ -77,21 +79,27 @@ def sliced(name: str, tensor: torch.Tensor, cuts: Iterable[AxisCut]) -> torch.Te
     return result.clone(memory_format=_FORMATS[tensor.ndim]) if last else result.contiguous()
 
 
-def _update_widths(new: nn.Module, old: nn.Module) -> None:
-    """Bring the size attributes of torch's own layers in line with their tensors."""
-    if isinstance(new, Conv) and isinstance(old, Conv) and new.weight.shape != old.weight.shape:
+def _convolution_widths(new: Conv, old: Conv) -> None:
+    if new.weight.shape != old.weight.shape:
         rows, columns = new.weight.shape[:2]
         if old.groups == old.in_channels > 1:
             new.groups = old.groups * rows // len(old.weight)
         sides = rows, columns * new.groups
         new.in_channels, new.out_channels = sides if new.transposed else reversed(sides)
-    elif isinstance(new, nn.Linear):
-        new.out_features, new.in_features = new.weight.shape
-    elif isinstance(new, nn.PReLU):
-        new.num_parameters = len(new.weight)
-    elif isinstance(new, Norm):
-        vector = new.weight if new.weight is not None else new.running_mean
-        new.num_features = new.num_features if vector is None else len(vector)
+
+
+def _norm_width(new: Norm, _: Norm) -> None:
+    vector = new.weight if new.weight is not None else new.running_mean
+    new.num_features = new.num_features if vector is None else len(vector)
+
+
+# How the size attributes of torch's own layers follow their tensors. Each gets the cut layer and the original.
+_WIDTHS: dict[type, Callable[[Any, Any], None]] = {
+    Conv: _convolution_widths,
+    Norm: _norm_width,
+    nn.Linear: lambda new, _: vars(new).update(out_features=new.weight.shape[0], in_features=new.weight.shape[1]),
+    nn.PReLU: lambda new, _: vars(new).update(num_parameters=len(new.weight)),
+}
 
 
 def _set_size(module: nn.Module, name: str, widths: tuple[int, ...]) -> None:

@@ -185,10 +185,12 @@ class Pruner:
                 raise NothingCutError(f"The cut removes no channel. {_why_nothing(graph, gates, request)}")
             cut = Cut(model, smaller, plan, example)
             mended = None if recovery == "none" else recover(cut, recovery, self._calibration)
-            final = after if mended is None else replace(after, bytes=self._size(mended, request))
+            if self._gauge.lower:
+                self._gauge.lower(smaller if mended is None else mended)
+            final = replace(after, bytes=self._size(smaller if mended is None else mended, request))
             if not budget or budget.load(final) <= 1:
                 break
-            # An ONNX file stores equal tensors once, and recovery has made some of them differ.
+            # An ONNX file stores equal tensors once, and recovery has made some differ; or more layers stay float.
             reserve = max(reserve + 1, final.bytes - after.bytes)
             aim = Aim(budget, overhead + reserve)
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from slimcut.pruning.budget import Budget
 from slimcut.pruning.score.criteria import FROM_DATA
 from slimcut.training.schedule import Schedule
 from slimcut.workflow.settings import Recipe
@@ -36,6 +37,10 @@ class Estimates:
     recipe: Recipe
     facts: Facts
     speeds: Speeds
+
+    @property
+    def budget(self) -> Budget:
+        return self.recipe.prune.budget.of(self.speeds.trial.whole)
 
     @property
     def epoch(self) -> float:

@@ -14,6 +14,7 @@ from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import torch_timings
 from slimcut.deploy.onnx.file import outputs_of, require_same_outputs
+from slimcut.deploy.onnx.precision import Export
 from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.store import load
 from slimcut.graph.layers import layer_call
@@ -29,7 +30,7 @@ from slimcut.workflow.inputs.reading import Inputs
 from slimcut.workflow.rundir.journal import Journal
 
 _MOST_LOST = {"fp16": 0.002, "int8": 0.005}  # of the score
-HURRIED = 0.5  # strictness
+_HURRIED = 0.5  # strictness
 _GLANCE = 128  # images
 
 
@@ -53,18 +54,20 @@ def scores_of(found: Evaluation) -> Scores:
     )
 
 
+def lowered(model: nn.Module, inputs: Inputs, exporter: Exporter, hurried: bool) -> Export:
+    """The ONNX file. A `hurried` export trusts the search for layers in float that was made before the cut."""
+    distance = inputs.task.distance(inputs.card.activation)
+    return exporter.exported(model, inputs.calibration, distance, _HURRIED if hurried else 1)
+
+
 def measure_files(
     model: nn.Module, stem: Path, key: str, inputs: Inputs, exporter: Exporter, journal: Journal, hurried: bool = False
 ) -> Measured:
-    """Write both files. The ONNX file is exported from the reloaded model, so its score vouches for the two.
-
-    A `hurried` export trusts the search for layers in float that was made before the cut.
-    """
+    """Write both files. The ONNX file is exported from the reloaded model, so its score vouches for the two."""
     saved, exported = (stem.with_name(stem.name + suffix) for suffix in (".safetensors", ".onnx"))
     write_atomically(saved, exporter.saved(model))
     reloaded, task, precision = load(saved, inputs.uncut), inputs.task, exporter.target.precision
-    strictness = HURRIED if hurried and inputs.card.trained else 1
-    export = exporter.exported(reloaded, inputs.calibration, task.distance(inputs.card.activation), strictness)
+    export = lowered(reloaded, inputs, exporter, hurried and inputs.card.trained)
     write_atomically(exported, export.content)
     runtime = OnnxModel(exported, exporter.threads)
     if precision != "fp16":  # the one case in which the saved weights are rounded
@@ -111,8 +114,8 @@ def timed(models: Sequence[Measured], exporter: Exporter) -> tuple[list[Figures]
     Last comes how many times slower than in the plan the machine is now, which a share of its latency must follow.
     """
     inputs = exporter.timed_inputs(models[0].model)
-    lowered = [exporter.uncut] if exporter.uncut and exporter.target.precision != "fp32" else []
-    times = exporter.timings([*(each.runtime for each in models), *lowered], inputs)
+    uncut = [exporter.uncut] if exporter.uncut and exporter.target.precision != "fp32" else []
+    times = exporter.timings([*(each.runtime for each in models), *uncut], inputs)
     in_torch = torch_timings([each.model for each in models], inputs[0], exporter.threads)
     figures = [
         replace(
@@ -120,7 +123,7 @@ def timed(models: Sequence[Measured], exporter: Exporter) -> tuple[list[Figures]
         )
         for each, time, other in zip(models, times, in_torch, strict=False)
     ]
-    drift = times[-1 if lowered else 0].median / exporter.uncut_ms if exporter.uncut else 1
+    drift = times[-1 if uncut else 0].median / exporter.uncut_ms if exporter.uncut else 1
     return figures, Latency("ONNX Runtime", len(inputs[0]), exporter.threads), drift
 
 

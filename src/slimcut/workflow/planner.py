@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 from slimcut.errors import SlimcutError
 from slimcut.pruning.budget import Budget
@@ -11,7 +10,7 @@ from slimcut.result import DryRun, PlannedStage
 from slimcut.training.schedule import Schedule
 from slimcut.units import format_count, format_duration
 from slimcut.workflow.clock import Clock, Demand, Estimates, Facts
-from slimcut.workflow.runner import Stage
+from slimcut.workflow.runner import Stage, Step
 from slimcut.workflow.settings import Recipe
 from slimcut.workflow.speeds import AUTO_LIMIT, Speeds
 from slimcut.workflow.stages.cut import Cut
@@ -64,37 +63,48 @@ class Plan:
 
 def needs_of(command: str, recipe: Recipe, trained: bool) -> Needs:
     """Also refuses a command that cannot be planned."""
-    prune = recipe.prune
-    if command in ("train", "finetune"):
-        if not recipe.trains(schedule := getattr(recipe, command)):
-            raise SlimcutError("With no time or no epochs there is nothing to train.")
-        return Needs(schedule=schedule)
-    if command == "sweep":
-        if not trained and not (recipe.sweep.train and recipe.trains(recipe.train)):
-            raise SlimcutError(
-                "A sweep needs a trained model. Give --weights or --pretrained, or run `slimcut train` first."
-            )
-        ends = [level_request(recipe, recipe.sweep.levels[end]) for end in (0, -1)]
-        return Needs(ends, True, recipe.train if recipe.seconds or recipe.sweep.train else None)
-    if not prune.selector and not prune.rounds and not prune.points:
-        raise SlimcutError(
-            "Say how small the model must be, as in --max-size 3MB, --max-latency 50% or --max-drop 1.0. "
-            "To change only its precision, use `slimcut export`."
-        )
-    if command == "prune" and prune.rounds:
-        raise SlimcutError("`slimcut prune` makes one cut. Use `slimcut run` for rounds.")
-    trains = command != "prune" and (recipe.trains(recipe.train) or recipe.trains(recipe.finetune))
-    return Needs([prune.request()], command != "prune", recipe.train if trains else None, trains)
+    return _COMMANDS[command][0](recipe, trained)
 
 
 def make_plan(command: str, recipe: Recipe, facts: Facts, speeds: Speeds) -> Plan:
     """Without --time, the recipe's epochs run, but for an hour at most."""
-    estimates = Estimates(recipe, facts, speeds)
-    plan = _PLANNERS[command](estimates, Clock(recipe.seconds, estimates.epoch))
-    limited = recipe.time == "auto" and command not in ("prune", "sweep")
-    if limited and plan.outline(speeds.elapsed).seconds > AUTO_LIMIT:
-        return _PLANNERS[command](estimates, Clock(AUTO_LIMIT, estimates.epoch))
-    return plan
+    (_, planner, limited), estimates = _COMMANDS[command], Estimates(recipe, facts, speeds)
+    plan = planner(estimates, Clock(recipe.seconds, estimates.epoch))
+    if limited and recipe.time == "auto" and plan.outline(speeds.elapsed).seconds > AUTO_LIMIT:
+        plan = planner(estimates, Clock(AUTO_LIMIT, estimates.epoch))
+    *earlier, final, end = plan.stages
+    return replace(plan, stages=[*earlier, replace(final, last=True) if isinstance(final, Step) else final, end])
+
+
+def _training_needs(schedule: Schedule, recipe: Recipe) -> Needs:
+    if not recipe.trains(schedule):
+        raise SlimcutError("With no time or no epochs there is nothing to train.")
+    return Needs(schedule=schedule)
+
+
+def _sweep_needs(recipe: Recipe, trained: bool) -> Needs:
+    if not trained and not (recipe.sweep.train and recipe.trains(recipe.train)):
+        raise SlimcutError(
+            "A sweep needs a trained model. Give --weights or --pretrained, or run `slimcut train` first."
+        )
+    ends = [level_request(recipe, recipe.sweep.levels[end]) for end in (0, -1)]
+    return Needs(ends, True, recipe.train if recipe.seconds or recipe.sweep.train else None)
+
+
+def _run_needs(recipe: Recipe, _trained: bool) -> Needs:
+    if not recipe.prune.selector and not recipe.prune.rounds and not recipe.prune.points:
+        raise SlimcutError(
+            "Say how small the model must be, as in --max-size 3MB, --max-latency 50% or --max-drop 1.0. "
+            "To change only its precision, use `slimcut export`."
+        )
+    trains = recipe.trains(recipe.train) or recipe.trains(recipe.finetune)
+    return Needs([recipe.prune.request()], True, recipe.train if trains else None, trains)
+
+
+def _prune_needs(recipe: Recipe, trained: bool) -> Needs:
+    if recipe.prune.rounds:
+        raise SlimcutError("`slimcut prune` makes one cut. Use `slimcut run` for rounds.")
+    return Needs(_run_needs(recipe, trained).cuts)
 
 
 def _calibration(estimates: Estimates, clock: Clock, cuts: int) -> int:
@@ -107,8 +117,7 @@ def _calibration(estimates: Estimates, clock: Clock, cuts: int) -> int:
 
 
 def _first_cut(estimates: Estimates, calibration: int) -> Cut:
-    prune = estimates.recipe.prune
-    request = prune.request(budget=prune.budget.of(estimates.speeds.trial.whole)) if prune.budget else prune.request()
+    request = estimates.recipe.prune.request(**{"budget": estimates.budget} if estimates.budget else {})
     cut = Cut(name="cut 1", key="cut_1", file="round1-cut", request=request, calibration=calibration)
     return replace(cut, overhead=estimates.cut(calibration))
 
@@ -126,7 +135,7 @@ def _sparsify(estimates: Estimates, share: float) -> Sparsify:
 def _run(estimates: Estimates, clock: Clock) -> Plan:
     recipe, facts, speeds = estimates.recipe, estimates.facts, estimates.speeds
     prune, whole = recipe.prune, speeds.trial.whole
-    budget, narrowing = prune.budget.of(whole), speeds.narrow[0] / whole.params if speeds.narrow else 1
+    budget, narrowing = estimates.budget, speeds.narrow[0] / whole.params if speeds.narrow else 1
     load = budget.load(whole) * narrowing if budget else None
     rounds = max(1, expected_rounds(prune, load))
     cut = _first_cut(estimates, _calibration(estimates, clock, PLAIN_TRIALS + TUNED_TRIALS if prune.points else rounds))
@@ -150,8 +159,9 @@ def _run(estimates: Estimates, clock: Clock) -> Plan:
             if not facts.trained and not speeds.narrow:  # it knows nothing yet, so `before` is taken after that
                 stages = [stages[-1], Baseline(overhead=estimates.baseline, sparsified=True)]
         stages += _cutting(cut, estimates, budget, rounds)
-    hurried = recipe.seconds and prune.calibration is None
-    trim = replace(cut, calibration=min(cut.calibration, _TRIM_IMAGES)) if hurried else cut
+    trim = replace(cut, name="trim 1", key="trim_1", kind="trim", file=None, lowers=recipe.deploy.precision != "fp32")
+    if recipe.seconds and prune.calibration is None:
+        trim = replace(trim, calibration=min(cut.calibration, _TRIM_IMAGES))
     overhead = estimates.export + estimates.closing
     stages.append(Export(overhead=overhead, settings=prune, budget=budget, trim=trim, limit=recipe.seconds))
     return Plan(stages, clock, cut.calibration, notes)
@@ -219,22 +229,32 @@ def _sweep(estimates: Estimates, clock: Clock) -> Plan:
     return Plan([*stages, Compare(overhead=estimates.closing, unit=recipe.sweep.unit)], clock, calibration)
 
 
-def _single(command: str, estimates: Estimates, clock: Clock) -> Plan:
-    """A command that runs one stage."""
-    prune, calibration = estimates.recipe.prune, estimates.facts.calibration
-    save = Save(overhead=estimates.closing + estimates.stage)
-    if command == "prune":
-        cut, budget = _first_cut(estimates, calibration), prune.budget.of(estimates.speeds.trial.whole)
-        stage = Search.of(prune, budget, cut, None) if prune.points else replace(cut, name="cut", key="cut", file=None)
-        return Plan([stage, replace(save, cuts=True, budget=budget, points=prune.points)], clock, calibration)
-    if command == "train":
-        return Plan([replace(_sparsify(estimates, 1), file=None), save], clock, calibration)
+def _prune(estimates: Estimates, clock: Clock) -> Plan:
+    prune, budget, cut = estimates.recipe.prune, estimates.budget, _first_cut(estimates, estimates.facts.calibration)
+    stage = Search.of(prune, budget, cut, None) if prune.points else replace(cut, name="cut", key="cut", file=None)
+    return _saved(stage, estimates, clock, Save(cuts=True, budget=budget, points=prune.points))
+
+
+def _train(estimates: Estimates, clock: Clock) -> Plan:
+    return _saved(replace(_sparsify(estimates, 1), file=None), estimates, clock, Save())
+
+
+def _tune(estimates: Estimates, clock: Clock) -> Plan:
     finetune = replace(_finetune(estimates, True), name="fine-tune", key="finetune", file=None, skippable=False)
-    return Plan([finetune, save], clock, calibration)
+    return _saved(finetune, estimates, clock, Save())
 
 
-_PLANNERS: dict[str, Callable[[Estimates, Clock], Plan]] = {
-    **dict.fromkeys(("run", "demo"), _run),
-    **{command: partial(_single, command) for command in ("train", "prune", "finetune")},
-    "sweep": _sweep,
+def _saved(stage: Stage, estimates: Estimates, clock: Clock, save: Save) -> Plan:
+    return Plan(
+        [stage, replace(save, overhead=estimates.closing + estimates.stage)], clock, estimates.facts.calibration
+    )
+
+
+# What each needs measured, how it is planned, and whether it stops after an hour unless it is given a time.
+_COMMANDS: dict[str, tuple[Callable[[Recipe, bool], Needs], Callable[[Estimates, Clock], Plan], bool]] = {
+    **dict.fromkeys(("run", "demo"), (_run_needs, _run, True)),
+    "sweep": (_sweep_needs, _sweep, False),
+    "prune": (_prune_needs, _prune, False),
+    "train": (lambda recipe, _: _training_needs(recipe.train, recipe), _train, True),
+    "finetune": (lambda recipe, _: _training_needs(recipe.finetune, recipe), _tune, True),
 }

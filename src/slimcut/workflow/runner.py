@@ -53,6 +53,13 @@ class State:
         assert self.made.val_score is not None
         return self.made.val_score
 
+    def reported_as(self, score: float) -> "State":
+        """With the score that a `last` step has left open."""
+        stages = (
+            msgspec.structs.replace(each, score=score) if math.isnan(each.score) else each for each in self.stages
+        )
+        return replace(self, stages=tuple(stages))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stage(ABC):
@@ -61,7 +68,7 @@ class Stage(ABC):
     demand: Demand | None = None
 
     @abstractmethod
-    def run(self, state: State, inputs: Inputs, runner: "Runner") -> State: ...
+    def run(self, state: State, runner: "Runner") -> State: ...
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,7 @@ class Step(Stage):
     file: str | None = None  # the model's name under stages/
     droppable: bool = False  # if it scores worse than the model before it
     skippable: bool = False  # if its time is too short to do any good
+    last: bool = False  # the next stage scores its model on the reported images, so the runner need not
 
     @abstractmethod
     def make(self, state: State, inputs: Inputs, turn: Turn) -> tuple[nn.Module, Made]:
@@ -94,8 +102,8 @@ class Step(Stage):
         """Whether a model that scores worse is still the better one to go on with."""
         return False
 
-    def run(self, state: State, inputs: Inputs, runner: "Runner") -> State:
-        after = runner.perform(self, state)
+    def run(self, state: State, runner: "Runner", later: float = 0) -> State:
+        after = runner.perform(self, state, later)
         return state if after is state else runner.record(after)
 
 
@@ -114,7 +122,7 @@ class Runner:
         state = State(model, model)
         for number, stage in enumerate(stages):
             self._later = sum(each.overhead for each in stages[number + 1 :])
-            state = stage.run(state, self.inputs, self)
+            state = stage.run(state, self)
         assert state.result
         return state.result
 
@@ -164,7 +172,7 @@ class Runner:
 
     def _unless_worse(self, step: Step, before: State, after: State) -> State:
         inputs, metric = self.inputs, self.inputs.task.metric
-        start = before.score if before.last else inputs.validate(before.model).score
+        start = inputs.validate(before.model).score
         kept = metric.lost(start, after.score) <= 0
         if not kept and inputs.validation_seen:  # it may only have forgotten those images, so ask ones that both know
             sample = inputs.training.drawn(len(inputs.validation))
@@ -188,7 +196,9 @@ class Runner:
         self.warnings += [epoch.advice for epoch in made.details.epochs if epoch.advice]  # logged as they arose
         file = step.file and self.folder.write(f"stages/{step.file}.safetensors", to_bytes(model))
         plan = file and made.plan and self.folder.write_json(file.replace("cut.safetensors", "plan.json"), made.plan)
-        reported = self.journal.record.reported
+        reported, score = self.journal.record.reported, math.nan
+        if not step.last:
+            score = self.journal.once(reported, step.key, lambda: evaluate(inputs.task, model, inputs.reported).score)
         result = StageResult(
             **msgspec.structs.asdict(made.details),
             name=step.name,
@@ -196,7 +206,7 @@ class Runner:
             file=file,
             plan=plan or None,
             params=count_params(model),
-            score=self.journal.once(reported, step.key, lambda: evaluate(inputs.task, model, inputs.reported).score),
+            score=score,
             val_score=state.score,
         )
         return replace(state, stages=(*state.stages, result))

@@ -1,8 +1,9 @@
 """Choose which images train, decide and report, read them, and make the model ready for its first stage."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -53,6 +54,7 @@ class Inputs:
     validation_seen: bool
     uncut: nn.Module | None  # a new instance of the user's own class, which its saved files need to load
     teacher: nn.Module | None = None  # if it is not the model before its cut
+    _validated: WeakKeyDictionary[nn.Module, Evaluation] = field(default_factory=WeakKeyDictionary)
 
     @property
     def card(self) -> Card:
@@ -67,7 +69,10 @@ class Inputs:
         return Mixed(self.training, self.seed)
 
     def validate(self, model: nn.Module) -> Evaluation:
-        return evaluate(self.task, model, self.validation)
+        """Once for each model, since no stage changes one that it is given."""
+        if model not in self._validated:
+            self._validated[model] = evaluate(self.task, model, self.validation)
+        return self._validated[model]
 
 
 def choose_splits(matched: Matched, points: float | None) -> Splits:

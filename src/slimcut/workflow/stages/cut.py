@@ -1,7 +1,7 @@
 """One cut, chosen and recovered on the training images."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 from torch import nn
@@ -16,6 +16,7 @@ from slimcut.pruning.request import Request
 from slimcut.result import Details, Kind
 from slimcut.units import format_count, format_duration
 from slimcut.workflow.inputs.reading import Inputs
+from slimcut.workflow.measuring import lowered
 from slimcut.workflow.rundir.records import Made
 from slimcut.workflow.runner import Runner, State, Step, Turn
 
@@ -25,13 +26,15 @@ class Cut(Step):
     kind: Kind = "cut"
     request: Request
     calibration: int  # images
+    lowers: bool = False  # whether the landing also finds the layers that its file must keep in float
 
     def pruner(self, model: nn.Module, inputs: Inputs, exporter: Exporter) -> Pruner:
         """On the command's device."""
         example, distance = inputs.example.to(inputs.training.device), inputs.task.distance(inputs.card.activation)
         model = model if example.is_cpu else copy_with(model, {}).to(example.device)
         data = partial(Calibration, inputs.calibration, example, self.calibration, distance)
-        return Pruner(model, example, data, gauge=exporter.gauge)
+        lower = partial(lowered, inputs=inputs, exporter=exporter, hurried=True)
+        return Pruner(model, example, data, gauge=replace(exporter.gauge, lower=lower if self.lowers else None))
 
     def make(self, state: State, inputs: Inputs, turn: Turn) -> tuple[nn.Module, Made]:
         return self.make_with(
@@ -60,9 +63,9 @@ class Cut(Step):
         score = plain if result.recovery == "none" else None
         return result.model.cpu(), Made(details, score, list(result.warnings), result.plan.to_json())
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
+    def run(self, state: State, runner: Runner, later: float = 0) -> State:
         try:
-            return super().run(state, inputs, runner)
+            return super().run(state, runner, later)
         except NothingCutError as error:
             if not state.stages:
                 raise

@@ -1,5 +1,6 @@
 """The end of a run: write the files, confirm the budget on them, and judge the result."""
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import msgspec
@@ -11,10 +12,9 @@ from slimcut.progress import log
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.costs import METRICS, Cost
 from slimcut.pruning.pruner import MISSED
-from slimcut.result import Figures
+from slimcut.result import Figures, Latency
 from slimcut.units import format_duration
-from slimcut.workflow.inputs.reading import Inputs
-from slimcut.workflow.measuring import keep_masks, measure_files, precision_warnings, timed
+from slimcut.workflow.measuring import Measured, keep_masks, measure_files, precision_warnings, timed
 from slimcut.workflow.rundir.folder import unpruned_beside
 from slimcut.workflow.runner import Runner, Stage, State
 from slimcut.workflow.settings import Pruning
@@ -22,15 +22,32 @@ from slimcut.workflow.stages.conclude import conclude_with_report
 from slimcut.workflow.stages.cut import Cut
 from slimcut.workflow.stages.search import overshoot
 
-_TRIMS = 2
 _LATE = 1.05  # times the limit
+
+
+@dataclass(frozen=True)
+class _Files:
+    after: Measured
+    before: Figures
+    latency: Latency
+    budget: Budget  # at the machine's present pace
+
+    @property
+    def cost(self) -> Cost:
+        return Cost(*(getattr(self.after.figures, key) for key in METRICS))
+
+    @property
+    def excess(self) -> str | None:
+        if not self.budget or self.budget.load(self.cost) <= 1:
+            return None
+        return f"The result has {self.budget.describe(self.cost)}, over the budget of {self.budget.describe()}."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Export(Stage):
     """Only the finished file shows which layers must stay in float and how fast it is.
 
-    If that takes it over the budget, it is cut a little further and refitted.
+    If that takes it over the budget, one more cut lands on it, with real files for its measure.
     """
 
     name: str = "export and report"
@@ -39,53 +56,52 @@ class Export(Stage):
     trim: Cut
     limit: float | None  # the seconds that the user gave
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
-        folder, [before], kinds = runner.folder, state.measured, {stage.kind for stage in state.stages}
+    def _measure(self, state: State, runner: Runner, key: str) -> _Files:
+        stem = runner.folder.place(runner.folder.root / "model")
+        after = measure_files(state.model, stem, key, runner.inputs, runner.exporter, runner.journal, bool(self.limit))
+        (old, new), latency, drift = timed([*state.measured, after], runner.exporter)
+        limits = dict(self.budget.limits)
+        if "latency_ms" in self.settings.budget.shares:
+            limits["latency_ms"] *= drift
+        return _Files(replace(after, figures=new), old, latency, Budget(limits))
+
+    def _trimmed(self, files: _Files, state: State, runner: Runner) -> State | None:
+        """A latency is asked for as a share, since another timing might call it met."""
+        log.info(f"{files.excess} Trimming it.")
+        shares = {key: 0.999 / load for key, load in files.budget.loads(files.cost).items() if key == "latency_ms"}
+        request = replace(self.trim.request, budget=Budget(files.budget.limits, shares))
+        with suppress(NothingCutError, UnreachableBudgetError):
+            trimmed = runner.perform(replace(self.trim, request=request), state)
+            runner.warnings[:] = [each for each in runner.warnings if not each.startswith(MISSED)]  # outdated
+            return runner.record(trimmed)
+        return None
+
+    def run(self, state: State, runner: Runner) -> State:
+        folder, inputs, kinds = runner.folder, runner.inputs, {stage.kind for stage in state.stages}
         if "cut" in kinds and "finetune" not in kinds:
             save(state.unpruned, folder.place(unpruned_beside(folder.models[".safetensors"])))
+        files = self._measure(state, runner, "after_0_trims")
+        after, old, new = files.after, files.before, files.after.figures
+        state = state.reported_as(new.score if new.fp32_score is None else new.fp32_score)
         # A model that a floor or a drop has chosen would no longer hold it after a further cut.
         own_rule = self.settings.floor is not None or bool(self.settings.points)
-        for trims in range(_TRIMS + 1):
-            where = folder.place(folder.root / "model"), f"after_{trims}_trims"
-            after = measure_files(state.model, *where, inputs, runner.exporter, runner.journal, bool(self.limit))
-            (old, new), latency, drift = timed([before, after], runner.exporter)
-            limits, cost = dict(self.budget.limits), Cost(*(getattr(new, key) for key in METRICS))
-            if "latency_ms" in self.settings.budget.shares:
-                limits["latency_ms"] *= drift
-            budget = Budget(limits)
-            over = budget and budget.load(cost) > 1
-            failure = (
-                f"The result has {budget.describe(cost)}, over the budget of {budget.describe()}." if over else None
-            )
-            if not over or own_rule or trims == _TRIMS:
-                break
-            log.info(f"{failure} Trimming it.")
-            try:
-                trimmed = runner.perform(self._trim(trims + 1, budget, cost), state)
-            except (NothingCutError, UnreachableBudgetError):
-                break
-            runner.warnings[:] = [each for each in runner.warnings if not each.startswith(MISSED)]  # outdated
-            state = runner.record(trimmed)
+        if files.excess and not own_rule and (trimmed := self._trimmed(files, state, runner)):
+            state, files = trimmed, self._measure(trimmed, runner, "after_1_trims")
+            after, old, new = files.after, files.before, files.after.figures
         runner.warn(*precision_warnings(new, inputs))
         judged = (
             overshoot(self.settings.points, old, new, after.counts, inputs)
             if own_rule
             else ruin(old, new, state, inputs.task.metric)
         )
-        state = replace(state, failure=" ".join(filter(None, (failure, state.failure or judged))) or None)
+        state = replace(state, failure=" ".join(filter(None, (files.excess, state.failure or judged))) or None)
         if self.limit and (elapsed := runner.journal.elapsed) > _LATE * self.limit:
             runner.warn(
                 f"The run took {format_duration(elapsed)}: its checks and exports need more time than was given."
             )
-        new = msgspec.structs.replace(new, masks=keep_masks(before.model, after.model, inputs))
-        files = ["model.safetensors", "model.onnx"]
-        return conclude_with_report(state, runner, after, files, before=old, after=new, budget=limits, latency=latency)
-
-    def _trim(self, number: int, budget: Budget, cost: Cost) -> Cut:
-        """A latency is given as a share, since another timing might call it met."""
-        shares = {key: 0.999 / load for key, load in budget.loads(cost).items() if key == "latency_ms"}
-        request = replace(self.trim.request, budget=Budget(budget.limits, shares))
-        return replace(self.trim, name=f"trim {number}", key=f"trim_{number}", kind="trim", file=None, request=request)
+        new = msgspec.structs.replace(new, masks=keep_masks(state.measured[0].model, after.model, inputs))
+        figures = {"before": old, "after": new, "budget": dict(files.budget.limits), "latency": files.latency}
+        return conclude_with_report(state, runner, after, ["model.safetensors", "model.onnx"], **figures)
 
 
 def ruin(before: Figures, after: Figures, state: State, metric: Metric) -> str | None:

@@ -28,8 +28,7 @@ class Finetune(Step):
     def make(self, state: State, inputs: Inputs, turn: Turn) -> tuple[nn.Module, Made]:
         assert self.demand
         teacher = state.unpruned if state.last else inputs.teacher
-        start = state.score if state.last else inputs.validate(state.model).score
-        schedule, suited = _suited(self.demand.schedule, teacher, start, inputs)
+        schedule, suited = _suited(self.demand.schedule, teacher, inputs.validate(state.model).score, inputs)
         return trained_copy(state.model, Course(schedule, self.name, teacher=suited), inputs, turn, suited is not None)
 
     def with_share(self, share: float) -> "Finetune":

@@ -8,7 +8,6 @@ import msgspec
 
 from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.target import Target
-from slimcut.workflow.inputs.reading import Inputs
 from slimcut.workflow.measuring import measure_files
 from slimcut.workflow.runner import Runner, Stage, State
 
@@ -20,7 +19,8 @@ class Baseline(Stage):
     name: str = "measure before"
     sparsified: bool = False
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
+    def run(self, state: State, runner: Runner) -> State:
+        inputs = runner.inputs
         model = state.model if self.sparsified else inputs.model
         target = Target(latency_threads=runner.exporter.threads)
         exporter = Exporter(model, inputs.example, target, tracer=runner.exporter.tracer)

@@ -32,14 +32,14 @@ def expected_rounds(settings: Pruning, load: float | None, done: int = 0) -> int
 
 @dataclass(frozen=True, kw_only=True)
 class _RoundsCut(Cut):
-    """The round that would pass the budget, or else the `last`, lands on it."""
+    """The round that would pass the budget, or else the `final` one, lands on it."""
 
     budget: Budget
-    last: bool
+    final: bool
 
     def make(self, state: State, inputs: Inputs, turn: Turn) -> tuple[nn.Module, Made]:
         pruner, budget, load = self.pruner(state.model, inputs, turn.exporter), self.budget, 0.0
-        if budget and not self.last:
+        if budget and not self.final:
             with suppress(NothingCutError):
                 tried = pruner.cut(self.request)
                 cost = tried.after
@@ -71,16 +71,16 @@ class Rounds(Stage):
             name=name, overhead=overhead, demand=demand, settings=settings, budget=budget, cut=cut, finetune=finetune
         )
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
-        settings, ratios, metric = self.settings, self.settings.round_ratios, inputs.task.metric
+    def run(self, state: State, runner: Runner) -> State:
+        settings, ratios, metric = self.settings, self.settings.round_ratios, runner.inputs.task.metric
         for number in count(1):
             request = settings.request(ratio=ratios[min(number, len(ratios)) - 1])
             names = {"name": f"cut {number}", "key": f"cut_{number}", "file": f"round{number}-cut", "request": request}
             cut = _RoundsCut(
-                **{**vars(self.cut), **names}, budget=self.budget, last=number >= max(len(ratios), settings.max_rounds)
+                **{**vars(self.cut), **names}, budget=self.budget, final=number >= max(len(ratios), settings.max_rounds)
             )
             try:
-                after = cut.run(state, inputs, runner)
+                after = cut.run(state, runner)
             except NotMetError:
                 if number == 1:
                     raise
@@ -89,8 +89,7 @@ class Rounds(Stage):
             if self.finetune:
                 step = self.finetune.with_share(1 / (more + 1))
                 step = replace(step, name=f"fine-tune {number}", key=f"finetune_{number}", file=f"round{number}-tuned")
-                tuned = runner.perform(step, after, more * (cut.overhead + step.overhead))
-                after = after if tuned is after else runner.record(tuned)
+                after = step.run(after, runner, more * (cut.overhead + step.overhead))
             if settings.floor is not None and after.score < settings.floor:
                 fell = f"Round {number} left {after.score:.1%} validation {metric.name}, "
                 fell += f"under the floor of {settings.floor:.1%}"

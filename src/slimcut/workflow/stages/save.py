@@ -12,7 +12,6 @@ from slimcut.pruning.budget import Budget
 from slimcut.result import Figures
 from slimcut.tasks.evaluation import evaluate
 from slimcut.units import format_latency
-from slimcut.workflow.inputs.reading import Inputs
 from slimcut.workflow.measuring import scores_of
 from slimcut.workflow.rundir.folder import unpruned_beside
 from slimcut.workflow.runner import Runner, Stage, State
@@ -27,17 +26,15 @@ class Save(Stage):
     budget: Budget = field(default_factory=Budget)
     points: float | None = None
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
-        path, exporter, failure = runner.folder.models[".safetensors"], runner.exporter, state.failure
+    def run(self, state: State, runner: Runner) -> State:
+        path, exporter, inputs = runner.folder.models[".safetensors"], runner.exporter, runner.inputs
         write_atomically(runner.folder.place(path), exporter.saved(state.model))
         if self.cuts:
             save(inputs.model, runner.folder.place(unpruned_beside(path)))
-        given = evaluate(inputs.task, inputs.model, inputs.reported)
+        given, made = (evaluate(inputs.task, each, inputs.reported) for each in (inputs.model, state.model))
         old = {"score": given.score, "score_error": given.error, "trained": inputs.card.trained}
-        new = {"score": state.stages[-1].score}
-        if self.points:
-            scores = map(scores_of, (given, evaluate(inputs.task, state.model, inputs.reported)))
-            failure = failure or overshoot(self.points, next(scores), next(scores), given.counts, inputs)
+        new, state = {"score": made.score}, state.reported_as(made.score)
+        failure = state.failure or overshoot(self.points, scores_of(given), scores_of(made), given.counts, inputs)
         if limit := self.budget.limits.get("latency_ms"):  # such a budget is one on the exported file
             old["onnx_latency_ms"], new["onnx_latency_ms"] = exporter.uncut_ms, exporter.latency(state.model)
             if new["onnx_latency_ms"] > limit:

@@ -15,7 +15,7 @@ from slimcut.pruning.costs import count_params
 from slimcut.result import DropSearch, Scores, Trial
 from slimcut.tasks.evaluation import Evaluation, evaluate
 from slimcut.workflow.inputs.reading import Inputs
-from slimcut.workflow.measuring import HURRIED
+from slimcut.workflow.measuring import lowered
 from slimcut.workflow.runner import Runner, Stage, State
 from slimcut.workflow.settings import Pruning
 from slimcut.workflow.stages.cut import Cut
@@ -51,7 +51,8 @@ class Search(Stage):
             name=name, overhead=overhead, demand=demand, points=points, budget=budget, cut=cut, finetune=finetune
         )
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
+    def run(self, state: State, runner: Runner) -> State:
+        inputs = runner.inputs
         state = replace(state, scored=(self.cut.pruner(state.model, inputs, runner.exporter), 0))
         before = _watched(inputs.model if inputs.card.trained else state.model, inputs)
         best, last, trials = None, None, list[Trial]()
@@ -97,8 +98,8 @@ class Search(Stage):
         after, decided, show = _watched(tuned.model, inputs), len(inputs.validation), inputs.task.metric.show_points
         drop, bound = inputs.task.drop(before.rows[:decided], after.rows[:decided])
         if bound <= self.points and runner.exporter.target.precision == "int8":
-            lowered = evaluate(inputs.task, _as_int8(tuned.model, inputs, runner.exporter), inputs.validation)
-            drop, bound = inputs.task.drop(before.rows[:decided], lowered.rows)
+            as_file = evaluate(inputs.task, _as_int8(tuned.model, inputs, runner.exporter), inputs.validation)
+            drop, bound = inputs.task.drop(before.rows[:decided], as_file.rows)
         given_up = _given_up(before.by_class, after.by_class, before.counts, _KEPT_IN_SEARCH, inputs)
         verdict = f"{'within' if bound <= self.points else 'over'} {self.points:g}."
         verdict += f" It gives up the class {given_up!r}." * bool(given_up)
@@ -132,8 +133,7 @@ class Search(Stage):
 
 def _as_int8(model: nn.Module, inputs: Inputs, exporter: Exporter) -> OnnxModel:
     """At the laxest tolerance that the finished file may have. What it keeps in float is forgotten again."""
-    kept, distance = dict(exporter.kept), inputs.task.distance(inputs.card.activation)
-    file = exporter.exported(model, inputs.calibration, distance, HURRIED).content
+    kept, file = dict(exporter.kept), lowered(model, inputs, exporter, hurried=True).content
     exporter.kept = kept
     return OnnxModel(file, exporter.threads)
 

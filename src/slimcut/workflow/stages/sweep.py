@@ -12,7 +12,6 @@ from slimcut.progress import log
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.request import Request
 from slimcut.result import Check, Figures
-from slimcut.workflow.inputs.reading import Inputs
 from slimcut.workflow.measuring import keep_masks, measure_files, precision_warnings, timed
 from slimcut.workflow.runner import Runner, Stage, State
 from slimcut.workflow.settings import Recipe
@@ -34,9 +33,9 @@ class ScoreChannels(Stage):
     name: str = "score the channels"
     cut: Cut
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
+    def run(self, state: State, runner: Runner) -> State:
         log.info("Scoring the channels...")
-        start, pruner = time.monotonic(), self.cut.pruner(state.model, inputs, runner.exporter)
+        start, pruner = time.monotonic(), self.cut.pruner(state.model, runner.inputs, runner.exporter)
         pruner.scores(self.cut.request)
         return replace(state, scored=(pruner, time.monotonic() - start))
 
@@ -57,8 +56,8 @@ class Level(Stage):
         cut = replace(cut, name=name, key=key)
         return cls(name=name, overhead=overhead, demand=demand, level=level, cut=cut, finetune=finetune, export=export)
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
-        cut, folder = runner.perform(self.cut, state), runner.folder
+    def run(self, state: State, runner: Runner) -> State:
+        cut, folder, inputs = runner.perform(self.cut, state), runner.folder, runner.inputs
         runner.warn(*cut.made.warnings)
         tuned = runner.perform(self.finetune, cut, self.export) if self.finetune else cut
         stem = folder.root / "levels" / f"remove-{100 * self.level:g}"
@@ -83,8 +82,8 @@ class Compare(Stage):
     name: str = "compare and report"
     unit: str
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
-        metric, ((whole, *others), latency, _) = inputs.task.metric, timed(state.measured, runner.exporter)
+    def run(self, state: State, runner: Runner) -> State:
+        metric, ((whole, *others), latency, _) = runner.inputs.task.metric, timed(state.measured, runner.exporter)
         rows = [
             msgspec.structs.replace(
                 row,

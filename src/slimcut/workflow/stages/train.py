@@ -68,6 +68,6 @@ class Sparsify(Step):
         )
         return runner.inputs.task.metric.lost(sparse, given) > 0
 
-    def run(self, state: State, inputs: Inputs, runner: Runner) -> State:
-        state = super().run(state, inputs, runner)
+    def run(self, state: State, runner: Runner, later: float = 0) -> State:
+        state = super().run(state, runner, later)
         return replace(state, unpruned=state.model)
