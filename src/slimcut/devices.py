@@ -38,3 +38,8 @@ def seed_chance(seed: int, device: torch.device) -> None:
     torch.default_generator.manual_seed(seed)
     if device.type != "cpu":
         torch.get_device_module(device).manual_seed(seed)
+
+
+def cpu_has(feature: str) -> bool:
+    """Such as "avx512_vnni", for oneDNN to use."""
+    return bool(torch.backends.mkldnn.is_available() and torch.cpu.get_capabilities().get(feature))

@@ -16,6 +16,7 @@ __all__ = [
     "Norm",
     "Schema",
     "TorchDispatchMode",
+    "integer_product",
     "operator_name",
     "rebuild_buckets",
     "schema_of",
@@ -57,6 +58,11 @@ def rebuild_buckets(wrapper: Any) -> None:
     wrapper.__setstate__(wrapper.__getstate__())
     for hook, state in hooks:
         wrapper.register_comm_hook(state, hook)
+
+
+def integer_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Of two int8 matrices, exactly, in int32."""
+    return torch._int_mm(left, right)
 
 
 def storage_of(tensor: torch.Tensor) -> int:

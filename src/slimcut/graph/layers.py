@@ -1,7 +1,11 @@
 """Read convolutions, linear layers and BatchNorm out of recorded operations, and count their work."""
 
 import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from slimcut.graph.trace import Op, Trace, Value
 
@@ -43,6 +47,15 @@ def layer_call(op: Op) -> LayerCall | None:
     in_axis = int(not op.args["transposed"] if op.name == "convolution" else weight.transposed)
     depthwise = groups > 1 and groups == op.args[input_arg].shape[1]
     return LayerCall(weight.name, input_arg, op.args.get(bias_arg), in_axis, 1 - in_axis, groups, depthwise)
+
+
+def applied(call: LayerCall, args: Mapping[str, Any], run: Callable[..., Any], weight: torch.Tensor) -> torch.Tensor:
+    """What an intercepted layer gives with another weight, shaped like its stored one, and no bias."""
+    weight = weight.to(args[call.input_arg].dtype)
+    if "weight" in args:
+        output: torch.Tensor = run(weight=weight, bias=None)
+        return output
+    return torch.mm(args[call.input_arg], weight.T if call.in_axis else weight) * args.get("alpha", 1)
 
 
 def epsilon_of(norm: Op) -> float:

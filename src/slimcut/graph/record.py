@@ -236,14 +236,22 @@ def record(
 
 
 def watch(
-    model: nn.Module, batch: Any, intercept: Intercept | None = None, gradients: bool = False, train_norms: bool = False
+    model: nn.Module,
+    batch: Any,
+    intercept: Intercept | None = None,
+    gradients: bool = False,
+    train_norms: bool = False,
+    half: bool = False,
 ) -> list[torch.Tensor]:
-    """Run a batch of real data in eval mode and return the outputs. Unlike `record`, it holds on to no feature map."""
+    """Run a batch of real data in eval mode and return the outputs. Unlike `record`, it holds on to no feature map.
+
+    With `half`, layers on the CPU run in bfloat16.
+    """
     recorder = _Recorder(model, intercept, follow=False) if intercept else nullcontext()
     with _repeatable(batch), modes(model, train=False, train_norms=train_norms), torch.set_grad_enabled(gradients):
         batch = _own(batch)
         try:
-            with recorder:
+            with torch.autocast("cpu", torch.bfloat16, half, cache_enabled=False), recorder:
                 return list(tensors_in(call(model, batch)))
         except SlimcutError:
             raise

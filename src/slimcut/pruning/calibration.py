@@ -1,17 +1,22 @@
 """Draw calibration samples from the user's data, holding a bounded number of them however many there are."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, SequentialSampler
 
+from slimcut.devices import cpu_has
 from slimcut.errors import SlimcutError
 from slimcut.graph.example import batch_size, tensors_in
+from slimcut.graph.record import Intercept, watch
 from slimcut.pruning.distance import Distance
 
-_MOST_HELD, _MOST_HELD_VALUES = 2048, 170_000_000  # samples in memory, and the numbers in them
+_MOST_HELD, _MOST_HELD_VALUES = 2048, 70_000_000  # samples in memory, and the numbers in them
+_LONG, _HALF_TOLERANCE = 1e11, 0.003  # MACs; of the distance, for one sample
 _HELD_OUT = 1 / 9
 _BATCH, _BATCH_VALUES = 64, 1_300_000  # small enough for a backward pass
 
@@ -35,6 +40,7 @@ class Calibration:
         self, data: Iterable[Any], example: Any, samples: int | None = None, distance: Distance | None = None
     ) -> None:
         self.distance = distance or Distance()  # by which outputs on these samples are compared
+        self._half = False
         if samples is not None and not (isinstance(samples, int) and samples >= 1):
             raise SlimcutError(f"The number of calibration samples is a whole number from 1 up, not {samples!r}.")
         self._data, self._example = _shuffled(data), example
@@ -55,6 +61,7 @@ class Calibration:
         held = max(round(_HELD_OUT * len(first)), len(first) > 1)
         self.held_out, self.head = (list(joined(part, size)) for part in (first[:held], first[held:]))
         self.count = sum(map(batch_size, self.head))
+        self.count = samples if self.count + held >= wanted else self.count  # that the stream may give
 
     def _batches(self) -> Iterator[Any]:
         device = next(tensors_in(self._example)).device
@@ -66,6 +73,19 @@ class Calibration:
             if any(each.isnan().any() for each in tensors):
                 raise SlimcutError("A batch of `data` holds NaN.")
             yield batch
+
+    def speed_up(self, model: nn.Module, macs: int) -> None:
+        """From now on run in bfloat16, if the CPU has it, the work is long, and the model's outputs hardly move."""
+        batch = self.head[0]
+        if next(tensors_in(batch)).is_cpu and cpu_has("avx512_bf16") and macs * self.samples > _LONG:
+            with suppress(SlimcutError):
+                moved = self.distance(watch(model, batch), watch(model, batch, half=True))
+                self._half = moved < _HALF_TOLERANCE * batch_size(batch)
+
+    def run(
+        self, model: nn.Module, batch: Any, intercept: Intercept | None = None, gradients: bool = False
+    ) -> list[torch.Tensor]:
+        return watch(model, batch, intercept, gradients, half=self._half)
 
     def stream(self, size: int) -> Iterator[Any]:
         """All the calibration samples, in batches of about `size`. A second call reads the data again."""

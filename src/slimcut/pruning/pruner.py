@@ -15,6 +15,7 @@ from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.example import batch_size
 from slimcut.graph.gates import Scores, channel_gates
 from slimcut.graph.layers import count_macs
+from slimcut.graph.layout import fast_copy
 from slimcut.graph.state import stored_tensors
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.costs import Cost, CostModel, Gauge, count_params, tensor_bytes
@@ -89,7 +90,11 @@ class Pruner:
     @cached_property
     def _calibration(self) -> Calibration:
         assert self._data is not None
-        return self._data()
+        calibration = self._data()
+        calibration.speed_up(
+            fast_copy(self.model, self._example), count_macs(self.graph.traces[0], batch_size(self._example))
+        )
+        return calibration
 
     @property
     def graph(self) -> ChannelGraph:

@@ -2,11 +2,14 @@
 
 import torch
 
+from slimcut.devices import cpu_has
 from slimcut.errors import SlimcutError
+from slimcut.graph._dispatch import integer_product
 
 _STRIP = 768  # the Gram matrix is symmetric, so it is filled in strips that stop at the diagonal
+_WIDE, _MOST_ROWS = 512, 2**31 // 128**2  # columns, from which 8 bits pay; rows, whose sums int32 holds
 _LEAST_RIDGE = 3e-4
-_RIDGE = 0.05  # times columns / rows
+_RIDGE = 0.12  # times columns / rows
 _DEAD = 0.01  # a column is regularised as if it had at least this share of the mean variance
 
 
@@ -37,6 +40,10 @@ class Moments:
             targets = targets - (self.target_mean + back * moves[1])
             self.mean += share * moves[0]
             self.target_mean += share * moves[1]
+        if columns >= _WIDE and rows <= _MOST_ROWS and patches.is_cpu and cpu_has("avx512_vnni"):
+            for part in zip(patches, targets, self._gram, self._cross, strict=True):
+                _add_in_8_bits(*part, weight)
+            return
         for start in range(0, columns, _STRIP):
             end = start + _STRIP
             self._gram[:, start:end, :end].baddbmm_(patches[:, :, start:end].mT, patches[:, :, :end], alpha=weight)
@@ -66,7 +73,34 @@ class Moments:
         return torch.cholesky_inverse(self._factor(self._gram.cpu().double())[0]) * self._weight
 
     def solve(self, prior: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The matrix and intercept that best give the targets, with the matrix drawn toward `prior`."""
+        """The matrix and intercept that best give the targets, with the matrix drawn toward `prior`.
+
+        From then on the targets count as what these leave of them, so the next solution is a change to this one.
+        """
         factor, ridge = self._factor(self._gram.clone())
         matrix = torch.cholesky_solve(self._cross + ridge[:, :, None] * prior.mT, factor)
-        return matrix.mT, (self.target_mean - self.mean @ matrix)[:, 0]
+        intercept = (self.target_mean - self.mean @ matrix)[:, 0]
+        self._cross, self.target_mean = ridge[:, :, None] * (matrix - prior.mT), torch.zeros_like(self.target_mean)
+        return matrix.mT, intercept
+
+
+def _add_in_8_bits(
+    patches: torch.Tensor, targets: torch.Tensor, gram: torch.Tensor, cross: torch.Tensor, weight: float
+) -> None:
+    """Seven times as fast as float32. The sums are exact for the rounded values, so the rounding is only a faint ridge.
+
+    In bfloat16 the sums themselves would be rounded, and the matrix could become indefinite.
+    """
+    (left, steps), (right, target_steps) = _rounded(patches), _rounded(targets.clone())
+    for start in range(0, len(steps), _STRIP):
+        end = start + _STRIP
+        sums = integer_product(left[:, start:end].T, left[:, :end]) * steps[:end]
+        gram[start:end, :end].addcmul_(sums, steps[start:end, None], value=weight)
+    if len(target_steps):
+        cross.addcmul_(integer_product(left.T, right) * target_steps, steps[:, None], value=weight)
+
+
+def _rounded(values: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """In int8, with each column's step. Uses the values up."""
+    steps = (torch.maximum(values.amax(0), -values.amin(0)) / 127).clamp_min(1e-30)
+    return values.div_(steps).round_().to(torch.int8), steps

@@ -24,10 +24,11 @@ class Unfolding:
     blocks: int  # parts in a group
 
     @classmethod
-    def of(cls, op: Op, call: LayerCall) -> "Unfolding":
+    def of(cls, op: Op, call: LayerCall, unfolds: bool = True) -> "Unfolding":
+        """Unless it `unfolds`, a part may be as wide as if the kernel had one position."""
         kernel = op.args["weight"].shape[2:] if op.name == "convolution" else ()
         channels = op.args[call.input_arg].shape[1] // call.groups
-        most = max(1, MOST_COLUMNS // math.prod(kernel))
+        most = max(1, MOST_COLUMNS // (math.prod(kernel) if unfolds else 1))
         width = next(width for width in range(min(channels, most), 0, -1) if channels % width == 0)
         return cls(call, kernel, width, channels // width)
 

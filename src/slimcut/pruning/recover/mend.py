@@ -8,7 +8,6 @@ import torch
 from torch import nn
 
 from slimcut.graph.layout import fast_copy
-from slimcut.graph.record import watch
 from slimcut.graph.state import constants, copy_with, stored_tensors
 from slimcut.progress import tracked
 from slimcut.pruning.calibration import Calibration, joined, take
@@ -37,11 +36,11 @@ def recover(cut: Cut, method: str, calibration: Calibration) -> nn.Module | None
         return _with_values(cut.smaller, student)
     original = fast_copy(cut.original, cut.example)
     checks = calibration.held_out or calibration.head
-    wanted = [watch(original, batch) for batch in tracked(checks, "checking the refit")]
+    wanted = [calibration.run(original, batch) for batch in tracked(checks, "checking the refit")]
 
     def error() -> float:
         pairs = zip(wanted, tracked(checks, "checking the refit"), strict=True)
-        return sum(calibration.distance(outputs, watch(student, batch)) for outputs, batch in pairs)
+        return sum(calibration.distance(outputs, calibration.run(student, batch)) for outputs, batch in pairs)
 
     before = error()
     refit(original, student, cut.plan, cut.example, calibration, constants(cut.smaller))

@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from slimcut.graph.example import batch_size, tensors_in
-from slimcut.graph.layers import LayerCall, epsilon_of, layer_call
-from slimcut.graph.record import record_eval, watch
+from slimcut.graph.layers import LayerCall, applied, epsilon_of, layer_call
+from slimcut.graph.record import record_eval
 from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import Op
 from slimcut.progress import progress_bar
@@ -28,6 +28,7 @@ from slimcut.pruning.recover.tails import Tail, find_tails, step_of
 from slimcut.pruning.verify.check import kept_outputs
 
 _BATCH, _BATCH_VALUES = 256, 52_000_000  # samples at most, and numbers in the largest feature map
+_RECENCY = 0.5  # a batch counts by this power of its number
 _FAINT = 0.01  # of the typical BatchNorm factor: an output scaled by less cannot be steered
 _OVERSHOOT = 1.5  # under a ReLU only some rows have an error, so a plain step would fall short
 
@@ -38,7 +39,7 @@ class _Visit:
 
     op: Op
     call: LayerCall
-    inputs: torch.Tensor
+    args: Mapping[str, Any]
     run: Callable[..., Any]
     number: int  # of calls to this layer before it
 
@@ -54,7 +55,7 @@ class _Follower:
     def __call__(self, op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
         result, call = run(), layer_call(op)
         if call and call.weight in self._tails and result.numel():
-            visit = _Visit(op, call, args[call.input_arg], run, self._calls[call.weight])
+            visit = _Visit(op, call, args, run, self._calls[call.weight])
             self._calls[call.weight] += 1
             self._advance(result, visit, self._tails[call.weight].steps)
         else:
@@ -75,9 +76,8 @@ class _Fit:
 
     def __init__(self, op: Op, call: LayerCall, tail: Tail, tensors: Mapping[str, torch.Tensor]) -> None:
         self.unfolding, self._tail, self._weight = Unfolding.of(op, call), tail, tensors[call.weight].detach()
-        self._prior = self._matrix = self.unfolding.matrix(self._weight)
-        self._intercept = self._prior.new_zeros(self._prior.shape[:2])
-        self._factor = self._prior.new_ones(op.outputs[0].shape[1])
+        self._back = torch.zeros_like(self.unfolding.matrix(self._weight))  # the way to its old weights
+        self._factor = self._back.new_ones(op.outputs[0].shape[1])
         self._bias, self._mean = tensors[tail.bias].detach() if tail.bias else None, None
         if norm := tail.norm:
             self._mean = tensors[norm.args["running_mean"].name]
@@ -93,22 +93,19 @@ class _Fit:
         error = wanted - actual
         if self._tail.rectified and turn > 1:  # fit the output after the ReLU, as in Zhang et al. (2015)
             error = _OVERSHOOT * torch.where(wanted > 0, error, -actual.relu())
-        patches = unfolding.patches(visit.op, visit.inputs, value, places)
-        error = unfolding.by_part(error * self._inverse) / unfolding.blocks
+        patches = unfolding.patches(visit.op, visit.args[visit.call.input_arg], value, places)
         # Later batches met better layers upstream, so they weigh more.
-        self._moments.add(patches, (error + self._intercept[:, None]).baddbmm_(patches, self._matrix.mT), turn)
-        matrix, intercept = self._moments.solve(self._prior)
-        shift = unfolding.summed(intercept - self._intercept)
-        change = visit.run().neg_()
-        unfolding.write(matrix, self._weight)
-        self._matrix, self._intercept = matrix, intercept
-        per_channel = (-1, *[1] * (value.ndim - 2))
+        self._moments.add(patches, unfolding.by_part(error * self._inverse) / unfolding.blocks, turn**_RECENCY)
+        matrix, intercept = self._moments.solve(self._back)
+        self._back -= matrix
+        step, shift = self.unfolding.write(matrix, torch.empty_like(self._weight)), self.unfolding.summed(intercept)
+        self._weight += step
         if self._bias is not None:
             self._bias += shift
         elif self._mean is not None:
             self._mean -= shift
-            change += shift.view(per_channel)
-        value.addcmul_(change.add_(visit.run()), self._factor.to(value.dtype).view(per_channel))
+        factor, shift = (each.to(value.dtype).view(-1, *[1] * (value.ndim - 2)) for each in (self._factor, shift))
+        value.addcmul_(applied(visit.call, visit.args, visit.run, step).add_(shift), factor)
 
 
 def refit(
@@ -142,6 +139,6 @@ def refit(
     size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest))
     with progress_bar("refitting") as advance:
         for turn, batch in enumerate(calibration.stream(size), 1):
-            watch(original, batch, _Follower(tails, note))
-            watch(student, batch, _Follower(tails, update))
+            calibration.run(original, batch, _Follower(tails, note))
+            calibration.run(student, batch, _Follower(tails, update))
             advance(turn * size / calibration.samples)

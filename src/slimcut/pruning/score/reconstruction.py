@@ -1,4 +1,8 @@
-"""Score each channel by how far the model's outputs move when it goes and its consumers are refitted."""
+"""Score each channel by how far the model's outputs move when it goes and the other channels stand in for it.
+
+They stand in at the same position only. The refit also uses the neighbouring ones, but scoring with those takes
+covariances 81 times the size.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +19,6 @@ from slimcut.graph.flow import Ids
 from slimcut.graph.gates import Scores
 from slimcut.graph.layers import layer_call
 from slimcut.graph.layout import fast_copy
-from slimcut.graph.record import watch
 from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import Op
 from slimcut.progress import tracked
@@ -44,7 +47,7 @@ class _Consumer:
     mean: torch.Tensor
     precision: torch.Tensor
     dead: torch.Tensor  # (parts, width)
-    matrix: torch.Tensor  # (parts, outputs, columns)
+    matrix: torch.Tensor  # (parts, outputs, taps, width)
     variances: torch.Tensor  # of its outputs
 
     @classmethod
@@ -53,11 +56,12 @@ class _Consumer:
             torch.as_tensor(each).cpu().double()
             for each in (seen.unfolding.matrix(weight), seen.moments.mean, seen.variances / seen.batches)
         )
-        precision, dead = seen.moments.precision(), seen.moments.dead().unflatten(1, (seen.unfolding.taps, -1)).all(1)
+        precision, dead, matrix = (
+            seen.moments.precision(),
+            seen.moments.dead(),
+            matrix.unflatten(2, (seen.unfolding.taps, -1)),
+        )
         return cls(seen.unfolding, ids.reshape(len(matrix), -1), mean, precision, dead, matrix, variances)
-
-    def columns(self, positions: torch.Tensor) -> torch.Tensor:
-        return (positions[:, None] + torch.arange(self.unfolding.taps) * self.unfolding.width).flatten()
 
 
 def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, calibration: Calibration) -> Scores:
@@ -70,22 +74,18 @@ def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, c
     }
     reads = {name: ids for name, ids in reads.items() if not graph.pinned[ids].all()}
     # Sensitivity is measured on other samples than the covariance, so that it exposes a fit that only memorised.
-    split = len(calibration.head) * 3 // 4
-    first, second = calibration.head[: split or None], calibration.head[split:]
+    split = (len(calibration.head) + 1) // 2
+    first, second = calibration.head[:split], calibration.head[split:]
     batches = joined(tracked(first, "covariances"), 4 * batch_size(first[0]))
-    seen = _observe(model, reads, batches, sum(map(batch_size, first)))
+    seen = _observe(model, reads, batches, sum(map(batch_size, first)), calibration)
     tensors = stored_tensors(model)
-    consumers = {
-        name: _Consumer.of(seen.pop(name), tensors[name], reads[name])
-        for name in tracked(list(seen), "inverting covariances")
-    }
+    consumers = {name: _Consumer.of(seen.pop(name), tensors[name], reads[name]) for name in list(seen)}
     trials = {
         name: _trial_cut(consumer, tensors[name], graph)
         for name, consumer in tracked(consumers.items(), "trial cuts")
         if consumer.matrix.shape[1] <= MOST_COLUMNS
     }
-    sensitivities = measure_sensitivities(model, trials, tracked(second, "sensitivities"), calibration.distance)
-    _weigh(consumers, trials, sensitivities)
+    _weigh(consumers, trials, measure_sensitivities(model, trials, tracked(second, "sensitivities"), calibration))
 
     scores = np.zeros(len(graph.pin_of))
     for channels, places in tracked(_families(consumers, graph), "ranking"):
@@ -96,23 +96,25 @@ def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, c
     return scores
 
 
-def _observe(model: nn.Module, reads: Mapping[str, Ids], batches: Iterable[Any], samples: int) -> dict[str, _Seen]:
+def _observe(
+    model: nn.Module, reads: Mapping[str, Ids], batches: Iterable[Any], samples: int, calibration: Calibration
+) -> dict[str, _Seen]:
     found: dict[str, _Seen] = {}
 
     def intercept(op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
         output, call = run(), layer_call(op)
         if call and call.weight in reads and output.numel():
-            seen = found.setdefault(call.weight, _Seen(Unfolding.of(op, call)))
+            seen, inputs = found.setdefault(call.weight, _Seen(Unfolding.of(op, call, False))), args[call.input_arg]
             count = batch_size(batch) * places_per_sample(seen.unfolding.columns, samples)
-            places = sample_places(output, count, seen.moments.rows)
-            patches = seen.unfolding.patches(op, args[call.input_arg], output, places)
-            seen.moments.add(patches, patches[:, :, :0])
-            seen.variances += rows_at(output, places).var(0, correction=0)
+            rows = rows_at(inputs, sample_places(inputs, count, seen.moments.rows))
+            rows = rows.unflatten(1, (-1, seen.unfolding.width)).transpose(0, 1)
+            seen.moments.add(rows, rows[:, :, :0])
+            seen.variances += rows_at(output, sample_places(output, count, seen.batches)).var(0, correction=0)
             seen.batches += 1
         return output
 
     for batch in batches:
-        watch(model, batch, intercept)
+        calibration.run(model, batch, intercept)
     return found
 
 
@@ -123,17 +125,16 @@ def _trial_cut(consumer: _Consumer, weight: torch.Tensor, graph: ChannelGraph) -
     """
     unfolding, precision, matrix = consumer.unfolding, consumer.precision, consumer.matrix
     importance = unfolding.by_part(1 / (consumer.variances + 0.1 * consumer.variances.mean() + 1e-30)[None])
-    needs = (importance @ matrix.square())[:, 0] / precision.diagonal(dim1=1, dim2=2)
-    needs = needs.unflatten(1, (unfolding.taps, -1)).sum(1)
+    needs = (importance @ matrix.square().sum(2))[:, 0] / precision.diagonal(dim1=1, dim2=2)
     change, errors = torch.zeros_like(matrix), matrix.new_zeros(unfolding.call.groups, *[matrix.shape[1]] * 2)
     for part, free in enumerate(~graph.pinned[consumer.ids] & ~consumer.dead.numpy()):
         ranked = torch.from_numpy(np.flatnonzero(free))[needs[part][free].argsort()]
-        gone = consumer.columns(ranked[: max(1, round(_TRIAL_SHARE * len(ranked)))])
-        solved = torch.linalg.solve(precision[part][gone[:, None], gone], matrix[part][:, gone].T)
-        change[part] = -solved.T @ precision[part][gone]
-        errors[part // unfolding.blocks] += matrix[part][:, gone] @ solved
-    shift = -unfolding.summed((consumer.mean @ change.mT)[:, 0]).to(weight.device, torch.float32)
-    return Trial(unfolding.write(change.add_(matrix), weight.detach().clone()), shift, errors)
+        gone = ranked[: max(1, round(_TRIAL_SHARE * len(ranked)))]
+        solved = (lost := matrix[part][..., gone]) @ torch.linalg.inv(precision[part][gone[:, None], gone])
+        change[part] = -solved @ precision[part][gone]
+        errors[part // unfolding.blocks] += lost.flatten(1) @ solved.flatten(1).T
+    shift = -unfolding.summed((consumer.mean @ change.sum(2).mT)[:, 0]).to(weight.device, torch.float32)
+    return Trial(unfolding.write(change, torch.empty_like(weight)), shift, errors)
 
 
 def _weigh(consumers: Mapping[str, _Consumer], trials: Mapping[str, Trial], found: Mapping[str, Sensitivity]) -> None:
@@ -148,7 +149,7 @@ def _weigh(consumers: Mapping[str, _Consumer], trials: Mapping[str, Trial], foun
         scale = sensitivity.harm / predicted if sensitivity.harm > 0 and predicted > 0 else 1.0
         roots = scale**0.5 * torch.linalg.cholesky(gradients).mT
         for part, rows in enumerate(consumer.matrix):
-            rows.copy_(roots[part // consumer.unfolding.blocks] @ rows)
+            rows.copy_((roots[part // consumer.unfolding.blocks] @ rows.flatten(1)).view(rows.shape))
         per_relative_error.append(scale * float(diagonal.sum() * consumer.variances.mean()))
     for name in consumers.keys() - found.keys():  # taken to be as sensitive as the most sensitive of the others
         consumer = consumers[name]
@@ -172,6 +173,10 @@ def _families(consumers: Mapping[str, _Consumer], graph: ChannelGraph) -> list[t
 def _reader(consumer: _Consumer, part: int, channels: Ids) -> Reader:
     ids = consumer.ids[part]
     positions = np.flatnonzero(np.isin(ids, channels))
-    columns = consumer.columns(torch.from_numpy(positions[np.argsort(ids[positions], kind="stable")]))
-    precision = consumer.precision[part][columns[:, None], columns]
-    return Reader(precision, consumer.matrix[part].T[columns], len(columns) // len(channels))
+    columns = torch.from_numpy(positions[np.argsort(ids[positions], kind="stable")])
+    weights = consumer.matrix[part].flatten(0, 1)[:, columns]
+    if len(weights) > len(columns):  # only their Gram matrix counts
+        weights = torch.linalg.qr(weights, "r").R
+    return Reader(
+        consumer.precision[part][columns[:, None], columns], weights.T.contiguous(), len(columns) // len(channels)
+    )

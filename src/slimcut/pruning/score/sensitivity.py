@@ -10,10 +10,9 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from slimcut.errors import SlimcutError, raise_if_out_of_memory
 from slimcut.graph.example import batch_size
-from slimcut.graph.layers import LayerCall, layer_call
-from slimcut.graph.record import watch
+from slimcut.graph.layers import LayerCall, applied, layer_call
 from slimcut.graph.trace import Op
-from slimcut.pruning.distance import Distance
+from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.linear.unfolding import rows_at, sample_places
 
 _PLACES = 16  # a sample
@@ -21,7 +20,7 @@ _PLACES = 16  # a sample
 
 @dataclass(frozen=True)
 class Trial:
-    """A layer after a trial cut of its inputs."""
+    """How a trial cut of its inputs changes a layer."""
 
     weight: torch.Tensor
     shift: torch.Tensor  # of its outputs, to keep their mean
@@ -35,7 +34,7 @@ class Sensitivity:
 
 
 def measure_sensitivities(
-    model: nn.Module, trials: Mapping[str, Trial], batches: Iterable[Any], distance: Distance
+    model: nn.Module, trials: Mapping[str, Trial], batches: Iterable[Any], calibration: Calibration
 ) -> dict[str, Sensitivity]:
     """By weight name, leaving out the layers that no gradient reaches.
 
@@ -50,13 +49,13 @@ def measure_sensitivities(
         samples += count
         tap = _Tap(trials)
         try:
-            total = distance.probe(watch(model, batch, tap, gradients=True), generator)
+            total = calibration.distance.probe(calibration.run(model, batch, tap, gradients=True), generator)
         except SlimcutError:  # it runs only without gradients, as when it calls numpy()
             return {}
         for (call, error), gradient in zip(tap.errors, tap.gradients(total), strict=True):
-            if gradient is None or not gradient.any() or not gradient.isfinite().all():
+            if gradient is None or not 0 < gradient.abs().amax() < torch.inf:
                 continue
-            moves = (gradient.float() * error).sum(tuple(range(1, error.ndim)))
+            moves = (gradient * error).sum(tuple(range(1, error.ndim)), dtype=torch.float32)
             moves = moves.view(count, -1).sum(1) if len(moves) % count == 0 else moves.sum()
             rows = rows_at(gradient, sample_places(gradient, _PLACES * count, seed))
             rows = rows.unflatten(1, (call.groups, -1)).transpose(0, 1)
@@ -97,11 +96,7 @@ class _Tap:
         self._settle()
         output, call = run(), layer_call(op)
         if call and (trial := self._trials.get(call.weight)) and output.numel():
-            if op.name == "convolution":
-                tried = run(weight=trial.weight)
-            else:
-                tried = run(mat2=trial.weight.T if call.in_axis else trial.weight)
-            error = tried.sub_(output).float().add_(trial.shift.view(-1, *[1] * (output.ndim - 2)))
+            error = applied(call, args, run, trial.weight).add_(trial.shift.view(-1, *[1] * (output.ndim - 2)))
             self._last = call, error, output
         return output
 
