@@ -24,8 +24,10 @@ from slimcut.pruning.budget import Amount, Budget
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.costs import count_params, macs_on
 from slimcut.pruning.cut import require_rebuildable
+from slimcut.pruning.mixer import Mixer
 from slimcut.pruning.pruner import Pruner, PruneResult
 from slimcut.pruning.request import Request
+from slimcut.units import format_image_size
 
 
 def prune(
@@ -46,11 +48,12 @@ def prune(
     criterion: str | None = None,
     recovery: str | None = None,
     calibration: int | None = None,
+    cut: str | Sequence[str] | None = None,
     unused: Collection[str] = (),
 ) -> PruneResult:
     """Return a smaller, checked copy of `model`, for a budget, a ratio or a threshold. See docs/python.md."""
     budget = Budget.parse(max_size=max_size, max_params=max_params, max_macs=max_macs, max_latency=max_latency)
-    request = Request(budget, ratio, threshold, scope, protect, round_to, criterion, recovery)
+    request = Request(budget, ratio, threshold, scope, protect, round_to, criterion, recovery, cut)
     _require_module(model)
     model, example = unmasked(model), beside(model, example)
     exporter = Exporter(model, example, Target(precision), onnx_optional=True)
@@ -58,7 +61,7 @@ def prune(
     pruner = Pruner(model, example, samples, unused, exporter.gauge)
     if max_latency is not None:
         exporter.anchor(model)
-    return pruner.prune(request)
+    return Mixer(pruner).prune(request)
 
 
 @dataclass(frozen=True)
@@ -73,7 +76,7 @@ def measure(model: nn.Module, example: Any) -> Measurement:
     _require_module(model)
     size, example = len(to_bytes(model)), beside(model, example)
     macs = macs_on(copy_with(model, {}, share=True).eval(), example)
-    return Measurement(count_params(model), macs, size, torch_timings([model], example)[0].median)
+    return Measurement(count_params(model), macs, size, torch_timings([(model, example)])[0].median)
 
 
 def _require_module(model: object) -> None:
@@ -116,6 +119,8 @@ def export_onnx(
     _require_module(model)
     model = with_card(copy_with(unmasked(model), {}, share=True), updated(card_of(model), preprocessing))
     target, example = Target(precision, symmetric, keep_float), beside(model, example)
+    if (card := card_of(model)).full_size and tuple(getattr(example, "shape", ())[2:]) != card.shape:
+        raise SlimcutError(f"The model was cut for {format_image_size(card.shape)} px. Give an example of that size.")
     if target.precision == "int8" and data is None:
         raise SlimcutError("int8 is calibrated on real inputs. Pass `data`: some batches of training samples.")
     export = Exporter(model, example, target).exported(model, data)

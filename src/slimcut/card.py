@@ -13,7 +13,7 @@ _ATTRIBUTE = "_slimcut_card"
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 _PREPROCESSING = (
     *("classes", "image_size", "mean", "std", "crop", "interpolation", "resize", "fill"),
-    *("pixel_ranges", "background", "activation", "task", "mask_values", "ignore"),
+    *("pixel_ranges", "background", "activation", "task", "mask_values", "ignore", "full_size"),
 )
 _Model = TypeVar("_Model")
 
@@ -47,6 +47,7 @@ class Card:
     task: str | None = None  # what the outputs mean
     mask_values: tuple[int, ...] | None = None  # of a segmenter: the value in a mask that each output stands for
     ignore: tuple[int, ...] = ()  # and the values that are no class
+    full_size: int | tuple[int, int] | None = None  # the image size before a cut made it smaller
 
     def __post_init__(self) -> None:
         kinds: dict[str, Any] = {"architecture": str | None, "trained": bool}
@@ -56,11 +57,12 @@ class Card:
         for name, kind in (("classes", str), ("mean", float), ("std", float), ("mask_values", int), ("ignore", int)):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, tuple(map(kind, getattr(self, name))))
-        if (size := self.image_size) is not None:
+        for name in (name for name in ("image_size", "full_size") if getattr(self, name) is not None):
+            size = getattr(self, name)
             sides = tuple(size) if isinstance(size, list | tuple) else (size, size)
             if len(sides) != 2 or not all(isinstance(side, int) and 1 <= side <= 4096 for side in sides):
                 raise SlimcutError(f"The image size must be one or two whole numbers from 1 to 4096, not {size!r}.")
-            object.__setattr__(self, "image_size", sides[0] if sides[0] == sides[1] else sides)
+            object.__setattr__(self, name, sides[0] if sides[0] == sides[1] else sides)
         if not all(0 <= value <= 1 for value in self.mean or ()) or not all(0 < value <= 1 for value in self.std or ()):
             raise SlimcutError(
                 f"Mean {self.mean} and std {self.std} must be for pixels scaled to 0..1, with std above 0. "
@@ -86,6 +88,16 @@ class Card:
         """Height and width."""
         assert self.image_size
         return (self.image_size, self.image_size) if isinstance(self.image_size, int) else self.image_size
+
+    @property
+    def full_shape(self) -> tuple[int, int]:
+        """Before any cut."""
+        return (self.full_size,) * 2 if isinstance(self.full_size, int) else self.full_size or self.shape
+
+    def shrunk(self, old: tuple[int, int], new: tuple[int, int]) -> "Card":
+        """The same view of each image in fewer pixels. A bilinear filter would blur what detail is left."""
+        sharp = "lanczos" if self.interpolation == "lanczos" else "bicubic"
+        return replace(self, image_size=new, full_size=self.full_size or old, interpolation=sharp)
 
     def _check_colours(self) -> None:
         ranges = {kind: tuple(map(float, ends)) for kind, ends in self.pixel_ranges.items()}

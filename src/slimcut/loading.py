@@ -215,6 +215,8 @@ def complete(card: Card, options: ModelOptions, channels: int) -> Card:
     """The card with the user's flags applied and one mean and std for each colour channel."""
     if options.resize not in (None, card.resize):  # the model's crop belongs to its own way of resizing
         card = replace(card, crop=1.0, fill=Card().fill)
+    if options.image_size and card.full_size and Card(image_size=options.image_size).shape != card.shape:
+        card = replace(card, full_size=None)
     if options.pixel_range is not None:
         card = replace(card, pixel_ranges=dict.fromkeys(PIXEL_TYPES, options.pixel_range))
     card = updated(card, {key: getattr(options, key) for key in ("image_size", "mean", "std", "resize", "crop")})

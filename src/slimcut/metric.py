@@ -1,6 +1,6 @@
 """What a score measures, and how to show and compare it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,14 @@ class Metric:
     def of_a_class(self) -> str:
         """mIoU is the mean of each class's IoU."""
         return self.name[1:] if self.name[:1] == "m" and self.name[1:2].isupper() else self.title
+
+    def as_agreement(self) -> "Metric":
+        """The same measure, with the original's outputs in the place of labels."""
+        return replace(self, name="agreement" if self.higher_is_better else "disagreement")
+
+    @property
+    def is_agreement(self) -> bool:
+        return self == self.as_agreement()
 
     def points(self, difference: float) -> float:
         return 100 * difference if self.is_share else difference

@@ -35,6 +35,23 @@ class Epoch(Struct, frozen=True, kw_only=True):
     unshifted: list[int] = []
 
 
+class Way(Struct, frozen=True):
+    """What one way of cutting has saved. They count in the order resolution, depth, channels."""
+
+    way: str
+    what: str
+    params: int
+    macs: int
+
+
+class Mix(Struct, frozen=True):
+    """A mix of ways that was really cut. Channels make up what each one lacks of the budget."""
+
+    mix: str
+    harm: float  # how far it moves the outputs, on images that it was not refitted on
+    chosen: bool
+
+
 class Details(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a model was made: by training, by a cut, or in a sweep by both."""
 
@@ -48,6 +65,9 @@ class Details(Struct, frozen=True, kw_only=True, omit_defaults=True):
     widths: dict[str, tuple[int, int]] = {}
     channels_removed: int | float | None = None
     val_score_right_after_cut: float | None = None
+    blocks: list[str] = []  # that were removed
+    ways: list[Way] = []
+    mixes: list[Mix] = []
 
 
 class StageResult(Details, frozen=True, kw_only=True):
@@ -77,6 +97,7 @@ class Figures(Scores, frozen=True, kw_only=True):
     macs: int
     bytes: int
     latency_ms: float
+    image_size: int | tuple[int, int] | None = None
     trained: bool | None = None  # said of `before` alone
     sparsified: bool | None = None
     safetensors_bytes: int | None = None

@@ -103,7 +103,7 @@ def parse_image_size(value: object) -> tuple[int, int]:
 
 
 def format_image_size(size: int | Sequence[int] | None) -> str:
-    return str(size) if isinstance(size, int | None) else "x".join(map(str, size))
+    return str(size) if isinstance(size, int | None) else "x".join(map(str, dict.fromkeys(size)))
 
 
 def _scaled(amount: int, units: tuple[str, ...], round_up: bool) -> str:

@@ -85,10 +85,16 @@ def test_version_5_holds_a_segmenters_task_and_shape():
     assert (card.task, card.image_size, card.mask_values, card.ignore) == ("segment", (6, 8), (0, 100, 200), (7,))
 
 
+def test_version_6_holds_removed_blocks_and_a_smaller_input():
+    model = slimcut.load(FIXTURES / "format-6.safetensors")
+    assert (card_of(model).image_size, card_of(model).full_size) == (24, 32)
+    assert [isinstance(block, nn.Identity) for block in model.layer3] == [False, True, True]
+
+
 def test_the_file_carries_its_card_and_is_byte_stable(saved):
     with safe_open(saved, "pt") as file:
         header = json.loads(file.metadata()["slimcut"])
-    assert (header["format_version"], header["classes"][0], header["image_size"]) == (5, "猫", 32)
+    assert (header["format_version"], header["classes"][0], header["image_size"]) == (6, "猫", 32)
     slimcut.save(slimcut.load(saved), again := saved.with_name("again.safetensors"))
     assert again.read_bytes() == saved.read_bytes()
 
@@ -131,8 +137,8 @@ def test_a_damaged_file_gives_an_error_never_a_model(saved):
 
 
 def test_a_newer_version_says_to_upgrade(saved):
-    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 6})})
-    with pytest.raises(slimcut.SlimcutError, match=r"version 6.*Upgrade"):
+    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 7})})
+    with pytest.raises(slimcut.SlimcutError, match=r"version 7.*Upgrade"):
         slimcut.load(newer)
 
 
@@ -228,6 +234,7 @@ def test_onnx_is_one_file_for_any_batch_with_metadata_and_no_paths(saved, tmp_pa
         "task": None,
         "mask_values": None,
         "ignore": [],
+        "full_size": None,
     }
     images = torch.randn(7, 3, 32, 32)
     torch.testing.assert_close(torch.from_numpy(session.run(None, {"input": images.numpy()})[0]), model(images))

@@ -162,7 +162,7 @@ def run(model: o.Model, **given: Any) -> None:
     _run_job("run", {"model": model, **given})
 
 
-@_command(f"data out remove_params remove_channels {o.METHOD} time.sweep epochs batch_size {o.DEPLOYMENT} {o.RUN}")
+@_command(f"data out {o.LEVELS} {o.METHOD} time.sweep epochs batch_size {o.DEPLOYMENT} {o.RUN}")
 def sweep(model: o.Model, **given: Any) -> None:
     """Cut a trained model at several levels, and compare their scores against compression."""
     _run_job("sweep", {"model": model, **given})

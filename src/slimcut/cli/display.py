@@ -103,11 +103,13 @@ def _sweep(result: Result) -> list[Any]:
         shares = (f"{each:.1%}" for each in (row.params_removed, row.channels_removed))
         score, lost = metric.show(row.score, 2), metric.show_points(row.points_lost or 0).split()[0]
         table.add_row(*shares, score, lost, params, f"{row.compression:.2f}x", macs, latency)
-    unit = "parameters" if result.levels_of == "params" else "channels"
+    unit = {"params": "parameters", "macs": "MACs", "latency_ms": "latency"}.get(str(result.levels_of), "channels")
+    sizes = {row.level: row.image_size for row in result.levels if row.image_size != result.before.image_size}
     verdicts = {True: "passed", False: "FAILED", None: "not run"}
     verdict = "incomplete" if result.accepted is None else verdicts[bool(result.accepted)]
     return [
         table,
+        *(f"Level {level:.0%} takes a {format_image_size(size)} px input." for level, size in sizes.items()),
         *_conditions(result, result.levels[-1]),
         f"Acceptance test, by share of {unit} removed: {verdict}",
         *(f"  {check.check}: {verdicts[check.passed]}" for check in result.checks),

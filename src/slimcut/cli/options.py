@@ -69,6 +69,8 @@ _PANELS = {
         "max_drop": _option(str, "Find the smallest model within this many points of the metric: 1.0."),
         "remove_params": _option(list[str], "Levels as shares of the parameters: 30%,50%,70% by default."),
         "remove_channels": _option(list[str], "Levels as shares of the channels."),
+        "remove_macs": _option(list[str], "Levels as shares of the MACs."),
+        "remove_latency": _option(list[str], "Levels as shares of the time in ONNX Runtime."),
         "ratio": _option(list[str], "Share of channels to remove: 0.7, or LAYER=0.5,LAYER=0.3."),
         "threshold": _option(float, "Remove channels whose |gamma| is under this."),
         "scope": _option(str, "global ranks all channels together; layer cuts each layer alike."),
@@ -78,6 +80,7 @@ _PANELS = {
         "min_accuracy": _option(str, "Stop the rounds before the validation score falls under this: 85%."),
     },
     "How to cut": {
+        "cut": _option(list[str], "What may shrink: channels, depth, resolution. By default, what suits the budget."),
         "criterion": _option(str, "Choose channels by reconstruction (default), taylor, gamma or norm."),
         "recovery": _option(str, "After the cut: refit (default), bn or none."),
         "calibration": _option(int, "Training images to choose and recover on: up to 2,048 by default."),
@@ -107,7 +110,8 @@ _PANELS = {
 }
 MODEL, TASK, DEPLOYMENT = (" ".join(_PANELS[panel]) for panel in ("Model", "Task", "Deployment"))
 AMOUNT = "max_size max_params max_macs max_latency max_drop ratio threshold"
-METHOD = "scope protect round_to criterion recovery calibration"
+LEVELS = "remove_params remove_channels remove_macs remove_latency"
+METHOD = "cut scope protect round_to criterion recovery calibration"
 RUN = f"{MODEL} {TASK} recipe seed device dry_run overwrite"
 
 Model = Annotated[
@@ -215,11 +219,10 @@ def recipe_flags(command: str, given: dict[str, Any]) -> dict[str, Any]:
         "prune": {
             **{key: get(key) for key in plain},
             "ratio": _ratio(get("ratio")),
-            "protect": items(get("protect")),
-            "rounds": items(get("rounds")),
+            **{key: items(get(key)) for key in ("protect", "rounds", "cut")},
         },
         "finetune": {**(own if command == "finetune" else later), "freeze": get("freeze"), "distill": get("distill")},
-        "sweep": {key: items(get(key)) for key in ("remove_params", "remove_channels")},
+        "sweep": {key: items(get(key)) for key in LEVELS.split()},
         "deploy": deploy_flags(given),
     }
 

@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -21,7 +21,7 @@ from slimcut.progress import tracked
 
 MEMORY_LIMIT = 500_000_000  # bytes of pixels for one split
 _CHUNK = 256
-_GEOMETRY = ("image_size", "crop", "interpolation", "resize", "fill", "mask_values", "ignore")
+_GEOMETRY = ("image_size", "crop", "interpolation", "resize", "fill", "mask_values", "ignore", "full_size")
 _EVAL_PIXELS, _ACCELERATED = 128 * 32 * 32, 16  # in a batch; how many times as many on an accelerator
 _PREPARED_PIXELS = 8_000_000
 
@@ -64,6 +64,9 @@ class Batches:
     def subset(self, indices: torch.Tensor) -> "Batches":
         return self._changed(images=self.images.subset(indices), _rows=self._rows[indices])
 
+    def with_labels(self, labels: torch.Tensor) -> "Batches":
+        return self._changed(images=replace(self.images, labels=labels))
+
     def drawn(self, count: int) -> "Batches":
         """A fixed random sample."""
         return self.subset(self.images.draw(count))
@@ -93,6 +96,15 @@ class Batches:
                 moves = random_moves(torch.full((len(indices),), shift), self.card.shape, generator).to(self.device)
                 pixels = shifted(pixels, moves, torch.full((len(indices),), flip, device=self.device))
             yield self._finished(*self._split(pixels, indices), seed=int(indices[0]))
+
+    def to_score(self, order: torch.Tensor | None = None) -> Iterator[Batch]:
+        """In order. Masks keep the size that they had before a cut, so that scores from before and after compare."""
+        order, card = torch.arange(len(self)) if order is None else order, self.card
+        for images, targets in self.in_order(order):
+            if self.images.masks and card.full_size:
+                some, order = self.images.subset(order[: len(images)]), order[len(images) :]
+                targets = self._masks(some, replace(card, image_size=card.full_size)).long()
+            yield images, targets
 
     def steps(self, batch_size: int) -> int:
         return max(1, len(self) // batch_size)
@@ -152,8 +164,10 @@ class Batches:
         mean, std = (255 * images.new_tensor(values).view(-1, 1, 1) for values in (self.card.mean, self.card.std))
         return images.sub_(mean).div_(std), targets
 
-    def _masks(self, images: Images) -> torch.Tensor:
-        return torch.from_numpy(np.stack(list(DECODERS.map(partial(fitted_mask, card=self.card), images.masks or ()))))
+    def _masks(self, images: Images, card: Card | None = None) -> torch.Tensor:
+        return torch.from_numpy(
+            np.stack(list(DECODERS.map(partial(fitted_mask, card=card or self.card), images.masks or ())))
+        )
 
     def _read(self, order: Iterable[torch.Tensor]) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         if self._pixels is not None:

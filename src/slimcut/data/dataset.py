@@ -30,6 +30,8 @@ class Dataset:
     task: str = "classify"  # that its labels are for
     mask_values: tuple[int, ...] | None = None  # the value that each class has in the masks
     mask_with: Mapping[int, str] = field(default_factory=dict)  # for each value that occurs, a mask that has it
+    unlabelled: frozenset[str] = frozenset()  # of "train" and "reported": the images that came with no labels
+    no_labels: str = ""  # what to say of that if the model needs them
 
     @classmethod
     def of(cls, task: str, classes: tuple[str, ...], splits: Mapping[str, Images]) -> "Dataset":
@@ -60,6 +62,7 @@ class Dataset:
             return replace(kept, labels=labels[kept.labels]) if kept else None
 
         train, val, test = map(relabelled, (self.train, self.val, self.test))
+        train = self.train if self.unlabelled else train
         if not val and not test:
             raise SlimcutError(f"There are no images of {', '.join(classes[:3])} to measure accuracy on.")
         return replace(self, classes=tuple(classes), train=train, val=val, test=test)

@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import filterfalse
 from pathlib import Path
 
@@ -37,7 +38,10 @@ class NoClassesError(SlimcutError):
 
 def read_folders(root: Path, known: Sequence[str] = ()) -> Dataset:
     """The classes are the sorted folder names of train/, and then any `known` ones that only other splits have."""
-    splits = _find_splits(root)
+    return _labelled(root, _find_splits(root), known)
+
+
+def _labelled(root: Path, splits: Mapping[str, _Classes], known: Sequence[str]) -> Dataset:
     names = {composed(name): name for name in splits.get("train") or next(iter(splits.values()))}
     for split, found in splits.items():
         for name in (name for name in found if composed(name) not in names):
@@ -78,6 +82,21 @@ def read_pictures(root: Path, label: Callable[[Path], torch.Tensor]) -> Dataset:
         stacked = torch.stack(labels)
         splits[split] = Images(files, stacked.float() if stacked.is_floating_point() else stacked, classed=False)
     return Dataset.of("custom", (), splits)
+
+
+def read_unlabelled(root: Path, known: Sequence[str]) -> Dataset | None:
+    """Pictures that are not sorted into classes: all of them, or those of train/ beside splits that are."""
+    folders = split_folders(root) or {"train": root}
+    loose = {split for split, folder in folders.items() if holds_images(folder) and len(_classes_in(folder)) < 2}
+    if "train" in loose == folders.keys():
+        dataset = read_pictures(root, lambda _: torch.zeros((), dtype=torch.long))
+        return replace(dataset, task="classify", unlabelled=frozenset(("train", "reported")))
+    if loose != {"train"} or _classes_in(folders["train"]):
+        return None
+    splits = {split: _classes_in(folder) for split, folder in folders.items() if split != "train"}
+    files = list(image_files(folders["train"]))
+    train = Images(files, torch.zeros(len(files), dtype=torch.long), classed=False)
+    return replace(_labelled(root, splits, known), train=train, unlabelled=frozenset(["train"]))
 
 
 def split_named(folder: Path) -> str:

@@ -160,7 +160,9 @@ def read(picture: Picture) -> Source:
 def window(size: tuple[int, int], card: Card) -> tuple[float, float, float, float]:
     """The left, top, right and bottom of what the model sees of a picture so wide and high. Padding lies outside it."""
     (width, height), (rows, columns) = size, card.shape
-    across, down = (side * (1 if size == (columns, rows) else card.crop) for side in size)
+    if (height, width) in (card.shape, card.full_shape):  # it has been prepared
+        return 0, 0, width, height
+    across, down = (side * card.crop for side in size)
     if card.resize != "stretch":
         scale = (min if card.resize == "crop" else max)(across / columns, down / rows)
         across, down = scale * columns, scale * rows

@@ -1,7 +1,7 @@
 """Open what `--data` names: class folders, images and masks, a CSV file, CIFAR, or the Fashion-MNIST sample."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import torch
 
 from slimcut.data.cifar import read_cifar
 from slimcut.data.dataset import Dataset, composed
-from slimcut.data.folders import NoClassesError, is_container, read_folders, read_pictures
+from slimcut.data.folders import NoClassesError, is_container, read_folders, read_pictures, read_unlabelled
 from slimcut.data.images import Images
 from slimcut.data.masks import read_masks
 from slimcut.data.tables import NoImagesError, is_table, read_tables, tables_in
@@ -34,6 +34,7 @@ class Labels:
     ignore: tuple[int, ...] = ()  # of the values in masks
     columns: tuple[str, ...] | None = None  # of a table
     of_file: Callable[[Path], torch.Tensor] | None = None  # for the user's own task
+    optional: bool = False  # whether pictures may come without any
 
 
 def open_data(
@@ -46,7 +47,14 @@ def open_data(
     path, labels = Path(name).expanduser(), labels or Labels()
     if path.is_dir() or is_table(path):
         with progress_bar("listing images"):
-            dataset = _from_files(path, classes or (), labels)
+            try:
+                dataset = _from_files(path, classes or (), labels)
+            except NoClassesError as error:
+                if not labels.optional or not (loose := read_unlabelled(path, classes or ())):
+                    raise
+                dataset = replace(loose, no_labels=str(error))
+        if "reported" in dataset.unlabelled:
+            return dataset
     elif name.lower() in ("cifar10", "cifar100", DEMO_DATA):
         dataset = _fashion_sample() if name.lower() == DEMO_DATA else _cifar(name.upper())
     elif path.exists():
@@ -89,7 +97,8 @@ def _from_files(path: Path, known: Sequence[str], labels: Labels) -> Dataset:
     if path.is_dir() and task in (None, "segment") and (dataset := read_masks(path, labels.ignore)):
         return dataset
     if task not in (None, "classify", "multilabel", "regress") or (not tables and task not in (None, "classify")):
-        raise SlimcutError(f"The task needs {_LAYOUTS.get(str(task), 'a folder of images')}, which {path} is not.")
+        kind = NoClassesError if path.is_dir() and not tables else SlimcutError
+        raise kind(f"The task needs {_LAYOUTS.get(str(task), 'a folder of images')}, which {path} is not.")
     problem = None
     if path.is_dir() and not (tables and (task or labels.hint) in ("multilabel", "regress")) and not labels.columns:
         try:
@@ -105,7 +114,9 @@ def _from_files(path: Path, known: Sequence[str], labels: Labels) -> Dataset:
             raise NoImagesError(f"--columns names columns of a CSV file, and {path} holds none.")
         return read_tables(tables, task, labels.hint, labels.columns, known)
     except NoImagesError as error:
-        raise SlimcutError(f"{problem} {error}" if problem and tables else str(problem or error)) from None
+        if problem and not tables:
+            raise problem from None
+        raise SlimcutError(f"{problem} {error}" if problem else str(error)) from None
 
 
 def _cifar(name: str) -> Dataset:

@@ -1,7 +1,7 @@
 """Write, weigh and time models as the files that they will be deployed as."""
 
 import difflib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimcut.card import updated
+from slimcut.card import card_of, updated
 from slimcut.deploy.checkpoint import serialise
 from slimcut.deploy.measure import Timing, timings
 from slimcut.deploy.onnx import fp16
@@ -20,7 +20,7 @@ from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.onnx.tracing import Tracer
 from slimcut.deploy.target import WEIGHT_BYTES, Target
 from slimcut.errors import ExportError, SlimcutError
-from slimcut.graph.example import batch_size
+from slimcut.graph.example import batch_size, resized
 from slimcut.graph.trace import Trace, owner, within
 from slimcut.models.heads import find_heads
 from slimcut.models.identify import identify
@@ -54,7 +54,7 @@ class Exporter:
     ) -> None:
         """With `onnx_optional`, a model that ONNX cannot hold has the size of the only file there can be."""
         self.target, self._example, self._onnx_optional = target, example, onnx_optional
-        self.tracer = tracer or Tracer()
+        self.tracer, self._size = tracer or Tracer(), card_of(model).image_size
         self.kept: dict[str, str] = {}  # with the reasons
         self._heads: list[str] = []
         if target.precision != "fp32":
@@ -64,8 +64,12 @@ class Exporter:
             last = [owner(name) for name, each in model.named_parameters() if each.ndim > 1][-1:]
             self._heads = last if example is None else find_heads(model, example)
         self.threads = target.threads
-        self.uncut: OnnxModel | None = None
+        self.uncut: Callable[[], object] | None = None
         self.uncut_ms = 0.0
+
+    def _example_for(self, model: nn.Module) -> Any:
+        card = card_of(model)
+        return resized(self._example, card.shape) if card.full_size and card.image_size != self._size else self._example
 
     def _kept_in(self, model: nn.Module) -> dict[str, str]:
         """A head's share is judged on the model at hand, so that a cut is planned as it will later be written."""
@@ -95,13 +99,14 @@ class Exporter:
         """
         if data is None and self.target.precision == "fp32":
             return Export(self._stand_in(model), {})
-        calibration = Calibration([self._example] if data is None else data, self._example, self.samples, distance)
-        result = export(model, self._example, self.target, self._kept_in(model), calibration, self.tracer, strictness)
+        example = self._example_for(model)
+        calibration = Calibration([example] if data is None else data, example, self.samples, distance)
+        result = export(model, example, self.target, self._kept_in(model), calibration, self.tracer, strictness)
         self.kept |= result.kept
         return Export(result.content, self._kept_in(model))
 
     def _stand_in(self, model: nn.Module) -> bytes:
-        return export(model, self._example, self.target, self._kept_in(model), None, self.tracer).content
+        return export(model, self._example_for(model), self.target, self._kept_in(model), None, self.tracer).content
 
     def counted(self, saved: int, exported: int) -> int:
         """What a size budget counts of the two files' sizes."""
@@ -116,25 +121,26 @@ class Exporter:
                 return saved
             raise
 
-    def timings(self, runtimes: Sequence[OnnxModel], inputs: Sequence[torch.Tensor]) -> list[Timing]:
+    def timings(self, calls: Sequence[Callable[[], object]]) -> list[Timing]:
         """Side by side, and for longer where a budget depends on it."""
-        calls = [partial(runtime, *inputs) for runtime in runtimes]
         return timings(calls, _CAREFUL_ROUNDS) if self.uncut else timings(calls)
 
     def anchor(self, model: nn.Module) -> None:
         """Time the uncut model, against which its cuts are then timed, so that a busy spell cancels out."""
-        self.uncut, self._uncut_params = OnnxModel(self._stand_in(model), self.threads), count_params(model)
-        self.uncut_ms = self.timings([self.uncut], self.timed_inputs(model))[0].median
+        self.uncut, self._uncut_outline = self._timed_call(model), (count_params(model), card_of(model).image_size)
+        self.uncut_ms = self.timings([self.uncut])[0].median
+
+    def _timed_call(self, model: nn.Module) -> Callable[[], object]:
+        return partial(OnnxModel(self._stand_in(model), self.threads), *self.timed_inputs(model))
 
     def timed_inputs(self, model: nn.Module) -> Sequence[torch.Tensor]:
-        return inputs_of(model, self._example, self.target.latency_batch)
+        return inputs_of(model, self._example_for(model), self.target.latency_batch)
 
     def latency(self, model: nn.Module) -> float:
         assert self.uncut
-        if count_params(model) == self._uncut_params:
+        if (count_params(model), card_of(model).image_size) == self._uncut_outline:
             return self.uncut_ms
-        runtime = OnnxModel(self._stand_in(model), self.threads)
-        uncut, cut = self.timings([self.uncut, runtime], self.timed_inputs(model))
+        uncut, cut = self.timings([self.uncut, self._timed_call(model)])
         return self.uncut_ms * cut.median / uncut.median
 
     @property

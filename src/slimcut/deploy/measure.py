@@ -40,12 +40,10 @@ def timings(calls: Sequence[Callable[[], object]], rounds: int = 7, seconds: flo
     return [Timing(median, (low, high)) for low, median, high in quartiles]
 
 
-def torch_timings(
-    models: Sequence[nn.Module], example: Any, threads: int | None = None, rounds: int = 7
-) -> list[Timing]:
-    """Of one call in eval mode, on the example's device."""
+def torch_timings(pairs: Sequence[tuple[nn.Module, Any]], threads: int | None = None, rounds: int = 7) -> list[Timing]:
+    """Of one call of each model on its example, in eval mode and on the example's device."""
 
-    def run(model: nn.Module) -> None:
+    def run(model: nn.Module, example: Any) -> None:
         call(model, example)
         if not next(tensors_in(example)).is_cpu:
             torch.accelerator.synchronize()
@@ -54,6 +52,8 @@ def torch_timings(
     torch.set_num_threads(threads or usual)
     try:
         with torch.no_grad():
-            return timings([partial(run, copy_with(model, {}, share=True).eval()) for model in models], rounds)
+            return timings(
+                [partial(run, copy_with(each, {}, share=True).eval(), given) for each, given in pairs], rounds
+            )
     finally:
         torch.set_num_threads(usual)

@@ -23,7 +23,7 @@ from slimcut.models.weights import load_weights
 from slimcut.pruning.cut import cut
 from slimcut.pruning.plan import plan_of
 
-_SPARE_WEIGHTS = 100_000_000  # for a head that is built and then replaced
+_SPARE_WEIGHTS = 100_000_000  # for a head or for blocks that are built and then replaced
 
 
 def to_bytes(model: nn.Module) -> bytes:
@@ -43,7 +43,7 @@ def rebuild(checkpoint: Checkpoint, model: nn.Module | None, path: Path) -> nn.M
             f"{path} holds a model of your own class, and slimcut never imports code that a file names. Supply it: "
             f"load(path, model=MyNet()) in Python, or --factory file.py:factory on the command line."
         )
-    if model is not None and plan_of(model).tensors:
+    if model is not None and (plan_of(model).tensors or plan_of(model).removed):
         raise SlimcutError("The model passed to load has been cut already. Pass a new instance of its class.")
     with torch.random.fork_rng(devices=()), _no_larger_than(checkpoint, path):
         uncut = build(str(card.architecture), options=card.options) if model is None else copy_with(unmasked(model), {})

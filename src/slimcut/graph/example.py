@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 
@@ -73,3 +74,10 @@ def beside(model: nn.Module, example: Any) -> Any:
         return example
     [device] = devices
     return copy.deepcopy(example, {id(each): each.detach().to(device) for each in tensors_in(example)})
+
+
+def resized(images: torch.Tensor, size: Sequence[int]) -> torch.Tensor:
+    """An NCHW batch at another size, much as Pillow's bicubic filter gives it."""
+    if tuple(images.shape[2:]) == tuple(size):
+        return images
+    return F.interpolate(images.float(), tuple(size), mode="bicubic", antialias=True).to(images.dtype)

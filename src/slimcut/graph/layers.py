@@ -52,10 +52,10 @@ def layer_call(op: Op) -> LayerCall | None:
 def applied(call: LayerCall, args: Mapping[str, Any], run: Callable[..., Any], weight: torch.Tensor) -> torch.Tensor:
     """What an intercepted layer gives with another weight, shaped like its stored one, and no bias."""
     weight = weight.to(args[call.input_arg].dtype)
-    if "weight" in args:
-        output: torch.Tensor = run(weight=weight, bias=None)
-        return output
-    return torch.mm(args[call.input_arg], weight.T if call.in_axis else weight) * args.get("alpha", 1)
+    if "weight" not in args:
+        return torch.mm(args[call.input_arg], weight.T if call.in_axis else weight).mul_(args.get("alpha", 1))
+    output: torch.Tensor = run(weight=weight, bias=None)
+    return output
 
 
 def epsilon_of(norm: Op) -> float:

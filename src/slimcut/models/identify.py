@@ -49,7 +49,8 @@ def _candidates(model: nn.Module, card: Card) -> Iterator[tuple[str, dict[str, A
         params = _params_before_cuts(model)
         family = [name for name in models.list_models() if models.get_model_builder(name).__module__ == package]
         family.sort(key=lambda name: abs(models.get_model_weights(name).DEFAULT.meta["num_params"] - params))
-        yield from ((f"torchvision:{name}", torchvision_flags(model)) for name in family[:_CANDIDATES])
+        likely = family if plan_of(model).removed else family[:_CANDIDATES]  # removed blocks are not in that count
+        yield from ((f"torchvision:{name}", torchvision_flags(model)) for name in likely)
 
 
 def _params_before_cuts(model: nn.Module) -> float:

@@ -1,7 +1,9 @@
 """Draw calibration samples from the user's data, holding a bounded number of them however many there are."""
 
+import copy
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from functools import cached_property
 from itertools import chain, islice
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch.utils.data import DataLoader, SequentialSampler
 
 from slimcut.devices import cpu_has
 from slimcut.errors import SlimcutError
-from slimcut.graph.example import batch_size, tensors_in
+from slimcut.graph.example import batch_size, resized, tensors_in
 from slimcut.graph.record import Intercept, watch
 from slimcut.pruning.distance import Distance
 
@@ -37,8 +39,15 @@ class Calibration:
     """
 
     def __init__(
-        self, data: Iterable[Any], example: Any, samples: int | None = None, distance: Distance | None = None
+        self,
+        data: Iterable[Any],
+        example: Any,
+        samples: int | None = None,
+        distance: Distance | None = None,
+        unseen: Iterable[Any] = (),
     ) -> None:
+        """`unseen` are more samples, which only ever compare one cut with another."""
+        self._unseen, self._size = unseen, tuple[int, ...]()
         self.distance = distance or Distance()  # by which outputs on these samples are compared
         self._half = False
         if samples is not None and not (isinstance(samples, int) and samples >= 1):
@@ -72,7 +81,20 @@ class Calibration:
                 raise SlimcutError(f"`data` must give batches of tensors, not {type(batch).__name__}.")
             if any(each.isnan().any() for each in tensors):
                 raise SlimcutError("A batch of `data` holds NaN.")
-            yield batch
+            yield resized(batch, self._size) if self._size else batch
+
+    @cached_property
+    def judged(self) -> list[Any]:
+        """Batches that no refit sees, if there are any."""
+        device = next(tensors_in(self._example)).device
+        return [*self.held_out, *(_moved(_inputs(each, self._example), device) for each in self._unseen)] or self.head
+
+    def at(self, size: tuple[int, int]) -> "Calibration":
+        """The same images at a smaller size."""
+        other = copy.copy(self)
+        other._size, other._rest, other._surplus = size, None, [resized(each, size) for each in self._surplus]
+        other.head, other.held_out = ([resized(each, size) for each in part] for part in (self.head, self.held_out))
+        return other
 
     def speed_up(self, model: nn.Module, macs: int) -> None:
         """From now on run in bfloat16, if the CPU has it, the work is long, and the model's outputs hardly move."""

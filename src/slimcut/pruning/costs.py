@@ -1,5 +1,6 @@
 """What a model costs in parameters, MACs, bytes and time: measured on a model, or predicted for a cut."""
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -100,10 +101,17 @@ class CostModel:
         self._exponents = np.ones_like(self._full)
         self._exponents[:-1, -1] = [time.exponent for time in times]
         axes = {key: axis.ids for key, axis in graph.stored.items() if not graph.pinned[axis.ids].all()}
+        self._names = list(tensors)
         row_of = {name: row for row, name in enumerate(tensors)}
         self._rows = np.array([row_of[name] for name, _ in axes], int)
         self._ids = np.concatenate([np.zeros(0, int), *axes.values()])
         self._ends = np.cumsum([0, *map(len, axes.values())])
+
+    def without(self, gone: Collection[str]) -> "CostModel":
+        """For the network without these stored tensors."""
+        other = copy.copy(self)
+        other._full = self._full * np.array([*(name not in gone for name in self._names), True])[:, None]
+        return other
 
     def _kept(self, keep: Mask) -> tuple[Ids, Scores]:
         """The positions that stay on each axis, and what stays of each tensor's part in each metric."""

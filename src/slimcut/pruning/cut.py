@@ -1,6 +1,6 @@
 """Apply a plan: a copy of the model whose tensors really are smaller."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +10,19 @@ from torch import nn
 
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv, Norm
+from slimcut.graph.blocks import ZERO
 from slimcut.graph.state import copy_with, is_size, stored_tensors
 from slimcut.graph.trace import owner
 from slimcut.pruning.plan import AxisCut, Plan, plan_of, remember_plan
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
+
+
+class Zero(nn.Module):
+    """Stands in for a removed branch, where the module that adds it to the trunk has to stay."""
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(x)
 
 
 @torch.inference_mode(False)
@@ -23,6 +31,8 @@ def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
 
     With `share`, uncut parameters are not copied: right for a model that is only run and then dropped.
     """
+    if plan.removed:
+        model = _with_stand_ins(model, plan.removed)
     tensors = stored_tensors(model)
     modules = dict(model.named_modules())
     added = {f"{layer}.bias" for layer in plan.biases} - tensors.keys()  # a saved plan may also list cuts of these
@@ -38,6 +48,16 @@ def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
     _add_biases(smaller, plan.biases)
     remember_plan(smaller, plan)
     return smaller
+
+
+def _with_stand_ins(model: nn.Module, removed: Mapping[str, str]) -> nn.Module:
+    model = copy_with(model, {}, share=True)
+    modules = dict(model.named_modules())
+    for name, kind in removed.items():
+        if name not in modules:
+            raise SlimcutError(f"The plan removes {name}, which this model does not have. Is it the same architecture?")
+        model.set_submodule(name, (Zero() if kind == ZERO else nn.Identity()).train(modules[name].training))
+    return model
 
 
 def require_rebuildable(model: nn.Module) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
+import torch.nn.functional as F
 
 from slimcut.graph.activation import are_probabilities, log_chances
 
@@ -53,6 +54,23 @@ class Distance:
             if _comparable(original) and original.shape == output.shape
         )
 
+    def between(self, originals: Sequence[Sequence[torch.Tensor]], outputs: Sequence[Sequence[torch.Tensor]]) -> float:
+        """For one sample, from the outputs for several batches, which may be those for a smaller input.
+
+        A smaller input scales all class scores, which costs no accuracy. So they count mostly by the KL divergence
+        that is left at the best temperature.
+        """
+        pairs = [(old, list(map(_sized_like, new, old))) for old, new in zip(originals, outputs, strict=True)]
+        distance = sum(self(*pair) for pair in pairs) / max(1, sum(len(old[0]) for old, _ in pairs if old))
+        if self.weigh is not _by_shape or not all(old and _are_scores(old[0], new[0]) for old, new in pairs):
+            return distance
+        read = log_chances if are_probabilities(originals[0][0]) else torch.Tensor.float
+        old, new = (read(torch.cat([each[0] for each in side])) for side in (originals, outputs))
+        wanted = old.log_softmax(1)
+        given = ((new * 2 ** (step / 8)).log_softmax(1) for step in range(-8, 9))
+        divergence = min(float((wanted.exp() * (wanted - each)).sum(1).mean().nan_to_num(torch.inf)) for each in given)
+        return divergence + _PLAIN_SHARE * distance
+
     def probe(self, outputs: Sequence[torch.Tensor], generator: torch.Generator) -> torch.Tensor | None:
         """A random scalar whose change, squared, is on average the distance moved (Hutchinson, 1989)."""
         live = [(number, each) for number, each in enumerate(outputs) if _comparable(each) and each.requires_grad]
@@ -60,6 +78,15 @@ class Distance:
             return None
         values = torch.cat([self._terms(number, each, each) for number, each in live])
         return values @ (2 * torch.randint(2, values.shape, generator=generator) - 1).to(values)
+
+
+def _are_scores(original: torch.Tensor, output: torch.Tensor) -> bool:
+    return _comparable(original) and original.ndim == 2 and original.shape == output.shape
+
+
+def _sized_like(output: torch.Tensor, original: torch.Tensor) -> torch.Tensor:
+    maps = output.ndim == original.ndim == 4 and output.shape != original.shape and _comparable(output)
+    return F.interpolate(output.float(), original.shape[2:], mode="bilinear") if maps else output
 
 
 def _comparable(output: torch.Tensor) -> bool:

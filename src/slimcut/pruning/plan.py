@@ -3,11 +3,13 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from slimcut.graph.blocks import IDENTITY, ZERO
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.flow import Mask
 
@@ -39,6 +41,17 @@ class Plan:
     tensors: Mapping[str, tuple[AxisCut, ...]] = field(default_factory=dict)
     sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # new values of attributes that hold widths
     biases: tuple[str, ...] = ()  # layers given a bias, to hold the constant output of removed channels
+    removed: Mapping[str, str] = field(default_factory=dict)  # the modules of residual blocks, with what stands in
+
+    def __post_init__(self) -> None:
+        """What was cut inside a module goes with it."""
+
+        def stays(name: str) -> bool:
+            return self.removed.keys().isdisjoint(accumulate(name.split(".")[:-1], "{}.{}".format))
+
+        for key in ("tensors", "sizes", "removed") if self.removed else ():
+            object.__setattr__(self, key, {name: each for name, each in getattr(self, key).items() if stays(name)})
+        object.__setattr__(self, "biases", tuple(name for name in self.biases if stays(f"{name}.bias")))
 
     def axis(self, name: str, axis: int) -> AxisCut | None:
         return next((cut for cut in self.tensors.get(name, ()) if cut.axis == axis), None)
@@ -54,7 +67,9 @@ class Plan:
                 keep = tuple(old.keep[index] for index in cut.keep) if old else cut.keep
                 axes[cut.axis] = AxisCut(cut.axis, (old or cut).size, keep, (old or cut).groups)
             tensors[name] = tuple(axes[axis] for axis in sorted(axes))
-        return Plan(tensors, {**self.sizes, **later.sizes}, self.biases + later.biases)
+        return Plan(
+            tensors, {**self.sizes, **later.sizes}, self.biases + later.biases, {**self.removed, **later.removed}
+        )
 
     def to_json(self) -> dict[str, Any]:
         """Tensors that are cut alike share one bit mask, since the plan counts against a size budget."""
@@ -70,6 +85,7 @@ class Plan:
             "tensors": tensors,
             "sizes": {name: list(widths) for name, widths in self.sizes.items()},
             "biases": list(self.biases),
+            **({"removed": dict(self.removed)} if self.removed else {}),
         }
 
     @classmethod
@@ -88,10 +104,12 @@ class Plan:
             for name, cuts in data["tensors"].items()
         }
         sizes = {name: tuple(map(int, widths)) for name, widths in data["sizes"].items()}
-        return cls(tensors, sizes, tuple(map(str, data["biases"])))
+        if not set((removed := dict(data.get("removed", {}))).values()) <= {IDENTITY, ZERO} or "" in removed:
+            raise ValueError("a removed module has no stand-in")
+        return cls(tensors, sizes, tuple(map(str, data["biases"])), removed)
 
     def __repr__(self) -> str:
-        return f"Plan(cuts {len(self.tensors)} tensors)"
+        return f"Plan(cuts {len(self.tensors)} tensors{f', removes {len(self.removed)} modules' * bool(self.removed)})"
 
 
 def plan_for(graph: ChannelGraph, keep: Mask) -> Plan:
@@ -114,24 +132,26 @@ def plan_of(model: nn.Module) -> Plan:
     tensors: dict[str, tuple[AxisCut, ...]] = {}
     sizes: dict[str, tuple[int, ...]] = {}
     biases: dict[str, None] = {}
+    removed: dict[str, str] = {}
     for module_name, module in model.named_modules():  # a part's history includes the cuts of what was around it
         if own := vars(module).get(_ATTRIBUTE):
             prefix = f"{module_name}." * bool(module_name)
             tensors |= {prefix + name: cuts for name, cuts in own.tensors.items()}
             sizes |= {prefix + name: widths for name, widths in own.sizes.items()}
             biases |= {(prefix + name).rstrip("."): None for name in own.biases}
-    return Plan(tensors, sizes, tuple(biases))
+            removed |= {prefix + name: kind for name, kind in own.removed.items()}
+    return Plan(tensors, sizes, tuple(biases), removed)
 
 
 def remember_plan(model: nn.Module, plan: Plan) -> None:
     """Add a cut to the history of the model and of each part that it touches, from which `save` writes the plan."""
     whole = plan_of(model).then(plan)
     parts: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
-    for kind, entries in (("tensors", whole.tensors), ("sizes", whole.sizes), ("biases", dict.fromkeys(whole.biases))):
+    for kind, entries in {**vars(whole), "biases": dict.fromkeys(whole.biases)}.items():
         for name, entry in entries.items():
             path = name.split(".")
             for depth in range(len(path) + (kind == "biases")):
                 parts[".".join(path[:depth])][kind][".".join(path[depth:])] = entry
     for name, module in model.named_modules():
         if part := parts.get(name):
-            vars(module)[_ATTRIBUTE] = Plan(part["tensors"], part["sizes"], tuple(part["biases"]))
+            vars(module)[_ATTRIBUTE] = Plan(part["tensors"], part["sizes"], tuple(part["biases"]), part["removed"])

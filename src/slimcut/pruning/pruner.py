@@ -10,25 +10,31 @@ import numpy as np
 import torch
 from torch import nn
 
+from slimcut.card import card_of, with_card
 from slimcut.errors import NothingCutError, SlimcutError, UnreachableBudgetError
+from slimcut.graph.blocks import Block
 from slimcut.graph.channels import ChannelGraph
-from slimcut.graph.example import batch_size
+from slimcut.graph.example import batch_size, resized
 from slimcut.graph.gates import Scores, channel_gates
 from slimcut.graph.layers import count_macs
 from slimcut.graph.layout import fast_copy
-from slimcut.graph.state import stored_tensors
+from slimcut.graph.state import copy_with, stored_tensors
+from slimcut.pruning.budget import Budget
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.costs import Cost, CostModel, Gauge, count_params, tensor_bytes
+from slimcut.pruning.cut import cut as cut_model
 from slimcut.pruning.plan import Plan
 from slimcut.pruning.recover.fold import cut_and_fold, foldable
 from slimcut.pruning.recover.mend import Cut, recover
-from slimcut.pruning.request import Request
+from slimcut.pruning.request import CHANNELS, Request
 from slimcut.pruning.score.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.pruning.score.gamma import gamma_channels
 from slimcut.pruning.select.aim import Aim
-from slimcut.pruning.select.choose import Steering, for_budget, for_selector
+from slimcut.pruning.select.choose import Steering, for_budget, for_selector, priced_steps
+from slimcut.pruning.select.outlook import Outlook
 from slimcut.pruning.select.selectors import protected
 from slimcut.pruning.verify.analysis import Analysis
+from slimcut.result import Mix, Way
 
 MISSED = "No cut lands closer to"
 _COLLAPSE = 0.9
@@ -48,6 +54,10 @@ class PruneResult:
     recovery: str  # the one that `model` has had
     unrecovered: nn.Module = field(repr=False)
     warnings: tuple[str, ...]
+    example: Any = field(repr=False)  # at the size that `model` takes
+    blocks: tuple[str, ...] = ()  # the residual blocks that were removed
+    ways: tuple[Way, ...] = ()
+    mixes: tuple[Mix, ...] = ()
 
 
 @contextmanager
@@ -78,7 +88,8 @@ class Pruner:
     ) -> None:
         self._analysis = Analysis(model, example, unused)
         model = self._analysis.model
-        self.model, self._example, self._data = model, example, data
+        self.model, self.example, self._data, self._unused = model, example, data, unused
+        self._parent: tuple[Pruner, nn.Module, Plan] | None = None  # of a variant, with what its refit aims at
         self._gauge, self._steering = gauge or Gauge(), steering
         self._wholes: dict[tuple[bool, bool], Cost] = {}
         self._scores: dict[str, Scores] = {}
@@ -88,13 +99,32 @@ class Pruner:
                 raise SlimcutError(f"{name} holds NaN, so channels cannot be ranked. Did training diverge?")
 
     @cached_property
-    def _calibration(self) -> Calibration:
+    def calibration(self) -> Calibration:
         assert self._data is not None
         calibration = self._data()
         calibration.speed_up(
-            fast_copy(self.model, self._example), count_macs(self.graph.traces[0], batch_size(self._example))
+            fast_copy(self.model, self.example), count_macs(self.graph.traces[0], batch_size(self.example))
         )
         return calibration
+
+    @property
+    def has_data(self) -> bool:
+        return self._data is not None
+
+    @plain_modes()
+    def variant(self, size: tuple[int, int] | None, shallower: Plan) -> "Pruner":
+        """For the model at a smaller size or without some blocks. It takes over the scores, and proves its own cuts.
+
+        Its refit aims at the original at that same size. Aiming at the outputs at full size loses accuracy.
+        """
+        whole, example = copy_with(self.model, {}, share=True), resized(self.example, size) if size else self.example
+        if size:
+            with_card(whole, card_of(whole).shrunk(tuple(self.example.shape[2:]), size))
+        other = Pruner(cut_model(whole, shallower, share=True), example, self._data, self._unused, self._gauge)
+        other._parent = self, whole, shallower
+        if self.has_data:
+            other.calibration = self.calibration.at(size) if size else self.calibration
+        return other
 
     @property
     def graph(self) -> ChannelGraph:
@@ -114,7 +144,7 @@ class Pruner:
         """The uncut model's cost. Its files are measured and timed only if the request limits that."""
         needs = "bytes" in request.budget, "latency_ms" in request.budget
         if needs not in self._wholes:
-            macs = count_macs(self.graph.traces[0], batch_size(self._example))
+            macs = count_macs(self.graph.traces[0], batch_size(self.example))
             latency = self._latency(self.model) if needs[1] else 0
             self._wholes[needs] = Cost(count_params(self.model), macs, self._size(self.model, request), latency)
         return self._wholes[needs]
@@ -122,14 +152,19 @@ class Pruner:
     @plain_modes()
     def scores(self, request: Request) -> Scores:
         """Infinite for protected channels. The pass over the data happens once."""
-        graph, criterion = self._analysis.graph, request.methods(self._data is not None)[0]
+        graph, criterion = self._analysis.graph, request.methods(self.has_data)[0]
         spared = protected(graph, request.protect)
         if self._steering:
             self._scores[criterion] = self._steering.importance(graph)
+        elif self._parent and criterion in FROM_DATA:
+            theirs, layers = self._parent[0].scores(request), self._parent[0].graph.producers
+            self._scores[criterion] = np.full(len(spared), np.inf)
+            for name in layers.keys() & graph.producers.keys():
+                self._scores[criterion][graph.producers[name]] = theirs[layers[name]]
         elif criterion in FROM_WEIGHTS:
             self._scores[criterion] = FROM_WEIGHTS[criterion](self.model, graph)
         elif criterion not in self._scores:
-            self._scores[criterion] = FROM_DATA[criterion](self.model, self._example, graph, self._calibration)
+            self._scores[criterion] = FROM_DATA[criterion](self.model, self.example, graph, self.calibration)
         return np.where(spared, np.inf, self._scores[criterion])
 
     def _gates(self, request: Request) -> Scores:
@@ -139,32 +174,52 @@ class Pruner:
                 "A threshold compares BatchNorm scales (gamma), but the model has no BatchNorm with a scale. If it was "
                 "fused, prune the unfused model; or use a ratio or a budget, which fall back on weight norms."
             )
-        homes = None if request.threshold is None else foldable(self.model, self._example, graph)
+        homes = None if request.threshold is None else foldable(self.model, self.example, graph)
         gates = channel_gates(graph, stored_tensors(self.model), homes)
         return np.where(protected(graph, request.protect), np.inf, gates)
 
+    def require_over(self, request: Request) -> None:
+        budget = request.budget.of(whole := self.whole(request))
+        if budget and budget.load(whole) <= 1:
+            raise NothingCutError(
+                f"Nothing to cut: at {budget.describe(whole)} the model is already within {budget.describe()}."
+            )
+
+    def outlook(self, request: Request, blocks: Mapping[Block, float]) -> tuple[Outlook, Budget]:
+        """With the room that the request's budget leaves for a prediction."""
+        whole, graph = self.whole(request), self.graph
+        room = Aim(request.budget.of(whole), whole.bytes - tensor_bytes(self.model, self._gauge)).room
+        predict = CostModel(self.model, self.example, graph, self._gauge, whole.latency_ms)
+        scores = self.scores(request) if CHANNELS in request.ways(self.has_data) else np.full(len(graph.pin_of), np.inf)
+        return Outlook(graph, scores, priced_steps(graph, scores, request, room, predict), predict, blocks), room
+
     def prune(self, request: Request) -> PruneResult:
         """Cut and recover."""
-        return self.cut(request, recovery=request.methods(self._data is not None)[1])
+        channels = CHANNELS in request.ways(self.has_data)
+        return self.cut(request, recovery=request.methods(self.has_data)[1], channels=channels)
 
     @plain_modes()
-    def cut(self, request: Request, fold: bool = True, reserve: int = 0, recovery: str = "none") -> PruneResult:
+    def cut(
+        self, request: Request, fold: bool = True, reserve: int = 0, recovery: str = "none", channels: bool = True
+    ) -> PruneResult:
         """A checked cut that leaves `reserve` bytes of a size budget free. This is the loop that lands on a budget.
 
         Turn `fold` off for an untrained model, whose removed channels emit nothing worth keeping.
         """
-        model, example, analysis = self.model, self._example, self._analysis
-        criterion, before = request.methods(self._data is not None)[0], self.whole(request)
+        model, example, analysis = self.model, self.example, self._analysis
+        criterion, before = request.methods(self.has_data)[0], self.whole(request)
         budget, overhead = request.budget.of(before), before.bytes - tensor_bytes(model, self._gauge)
-        if budget and budget.load(before) <= 1:
-            raise NothingCutError(
-                f"Nothing to cut: at {budget.describe(before)} the model is already within {budget.describe()}."
-            )
+        _, original, shallower = self._parent or (self, model, Plan())
+        if not self._parent:
+            self.require_over(request)
         aim = Aim(budget, overhead + reserve)
         while True:
             graph = analysis.graph
             predict = CostModel(model, example, graph, self._gauge, before.latency_ms)
-            gates, scores = self._gates(request), self.scores(request)
+            gates, scores = (
+                self._gates(request),
+                self.scores(request) if channels else np.full(len(graph.pin_of), np.inf),
+            )
             if budget:
                 keep = for_budget(graph, scores, request, aim.room, predict, criterion in FROM_DATA, self._steering)
             else:
@@ -182,14 +237,16 @@ class Pruner:
             if deepest and budget.load(expected) > 1:
                 raise UnreachableBudgetError(
                     f"The budget of {budget.describe()} is out of reach. The smallest reachable is "
-                    f"{budget.describe(expected)}.{_obstacles(graph)}"
+                    f"{budget.describe(expected)}.{_obstacles(graph) if channels else ' Let channels be cut too.'}"
                 )
             if budget and not deepest and not aim.settles(predicted, expected):
                 continue
-            if keep.all():
+            if keep.all() and not self._parent:
                 raise NothingCutError(f"The cut removes no channel. {_why_nothing(graph, gates, request)}")
-            cut = Cut(model, smaller, plan, example)
-            mended = None if recovery == "none" else recover(cut, recovery, self._calibration)
+            plan = shallower.then(plan)
+            recovery = recovery if plan.tensors or plan.removed else "none"
+            cut = Cut(original, smaller, plan, example)
+            mended = None if recovery == "none" else recover(cut, recovery, self.calibration)
             if self._gauge.lower:
                 self._gauge.lower(smaller if mended is None else mended)
             final = replace(after, bytes=self._size(smaller if mended is None else mended, request))
@@ -215,9 +272,9 @@ class Pruner:
             )
         if mended is None:
             mended, recovery = smaller, "none"
-        removed = float(1 - keep[np.isfinite(scores) & ~graph.pinned].mean())
+        removed = float((~keep).sum() / max(1, (np.isfinite(scores) & ~graph.pinned).sum()))
         return PruneResult(
-            mended, plan, graph, before, final, widths, removed, criterion, recovery, smaller, tuple(warnings)
+            mended, plan, graph, before, final, widths, removed, criterion, recovery, smaller, tuple(warnings), example
         )
 
 

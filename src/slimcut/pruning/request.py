@@ -9,6 +9,15 @@ from slimcut.pruning.score.criteria import FROM_DATA, FROM_WEIGHTS
 from slimcut.units import parse_share
 
 RECOVERIES = ("refit", "bn", "none")
+CHANNELS, DEPTH, RESOLUTION = WAYS = "channels", "depth", "resolution"
+
+
+def parse_ways(given: Sequence[str]) -> tuple[str, ...]:
+    """From names, or from one text with commas."""
+    names = {each.strip().lower() for each in (given if isinstance(given, str) else ",".join(given)).split(",")} - {""}
+    if not names or not names <= set(WAYS):
+        raise SlimcutError(f"What may be cut is one or more of {', '.join(WAYS)}; not {given!r}.")
+    return tuple(way for way in WAYS if way in names)
 
 
 @dataclass(frozen=True)
@@ -21,6 +30,7 @@ class Request:
     round_to: int | None = None
     criterion: str | None = None
     recovery: str | None = None
+    cut: Sequence[str] | None = None  # of WAYS; None is channels, and depth too where it can be weighed
 
     def __post_init__(self) -> None:
         if bool(self.budget) + (self.ratio is not None) + (self.threshold is not None) != 1:
@@ -42,6 +52,23 @@ class Request:
         if isinstance(self.protect, str):
             object.__setattr__(self, "protect", (self.protect,))
         self.shares()
+        if self.cut is not None:
+            object.__setattr__(self, "cut", parse_ways(self.cut))
+            if self.cut != (CHANNELS,) and not self.weighs(has_data=True):
+                raise SlimcutError(
+                    "Depth and resolution are weighed against channels by their harm for a budget. Give a budget, with "
+                    "the global scope and the reconstruction criterion, or cut only channels."
+                )
+
+    def weighs(self, has_data: bool) -> bool:
+        """Whether channels are priced in a unit that the other ways can be compared with."""
+        return has_data and bool(self.budget) and self.scope == "global" and self.criterion in (None, "reconstruction")
+
+    def ways(self, has_data: bool) -> Sequence[str]:
+        if self.cut not in (None, (CHANNELS,)) and not has_data:
+            raise SlimcutError("Depth and resolution need `data`: batches of inputs, with or without labels.")
+        mends = self.weighs(has_data) and self.recovery in (None, "refit")
+        return self.cut or ((CHANNELS, DEPTH) if mends else (CHANNELS,))
 
     def methods(self, has_data: bool) -> tuple[str, str]:
         """The criterion and the recovery: as asked, or else the best that is possible."""

@@ -19,7 +19,7 @@ def advice(run: Run) -> list[str]:
 
 def _score(run: Run) -> Iterator[str]:
     metric, before, after = run.metric, run.before, run.after
-    if not run.starts_trained or after.params >= before.params:
+    if not run.starts_trained or (after.params >= before.params and after.macs >= before.macs):
         return
     lost, fall = metric.lost(before.score, after.score), metric.fall(before.score, after.score)
     subject = "The deepest level" if run.levels else "The model"

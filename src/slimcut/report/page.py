@@ -12,7 +12,7 @@ from slimcut.report.advice import advice
 from slimcut.report.run import Run
 from slimcut.report.verdict import verdict
 from slimcut.result import Figures
-from slimcut.units import format_count, format_duration, format_size
+from slimcut.units import format_count, format_duration, format_image_size, format_size
 
 _COSTS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "bytes": ("File size", format_size),
@@ -47,6 +47,8 @@ def _comparison(run: Run) -> list[dict[str, Any]]:
             ratio, limit = getattr(before, key) / max(getattr(after, key), 1e-12), (run.result.budget or {}).get(key)
             change = f"{ratio:.2f}x less" if ratio >= 1 else f"{1 / max(ratio, 1e-12):.2f}x more"
             rows.append((name, [_cell(each, key) for each in models], change, show(limit) if limit else ""))
+    if len(set(sizes := [format_image_size(each.image_size) for each in models])) > 1:
+        rows.append(("Input size", [(f"{each} px", "") for each in sizes], "", ""))
     return [dict(zip(("name", "cells", "change", "limit"), row, strict=True)) for row in rows]
 
 
@@ -67,5 +69,6 @@ def page(run: Run, plots: Mapping[str, bytes]) -> bytes:
         command=shlex.join(["slimcut", *run.setup.arguments]) if run.setup.arguments else None,
         duration=format_duration(run.result.seconds),
         format_size=format_size,
+        format_count=format_count,
     )
     return text.encode(errors="backslashreplace")

@@ -18,11 +18,17 @@ from PIL import Image
 from slimcut.card import MAKER
 from slimcut.progress import tracked
 from slimcut.report.run import Run
-from slimcut.result import EXAMPLE_SIDE
+from slimcut.result import EXAMPLE_SIDE, Figures
+from slimcut.units import format_image_size
 
 _WIDTH, _ROW, _MOST_NAMED = 9, 0.15, 200  # inches, inches for a named row, rows
 _LONGEST_NAME, _NAMED_CLASSES = 40, 40
 _GREY, _BLUE, _RED = "#c4c8ce", "#1f6fb5", "#c0392b"
+_GAINS = {
+    "params": "Compression (parameters before / after)",
+    "macs": "Fewer MACs (before / after)",
+    "latency_ms": "Speed-up in ONNX Runtime",
+}
 _STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 
 
@@ -211,12 +217,13 @@ def _stages(run: Run) -> Figure | None:
     return figure
 
 
-def _tradeoff(run: Run, points: list[tuple[int, float, str]]) -> tuple[Figure, Axes]:
-    """Each point is a number of parameters, a score and a note."""
+def _tradeoff(run: Run, points: list[tuple[float, float, str]]) -> tuple[Figure, Axes]:
+    """Each point is a cost, a score and a note."""
     figure = _figure(4.2)
     axes = figure.subplots()
-    points = [(run.before.params, run.before.score, "")] * run.starts_trained + points
-    compressions = [run.before.params / params for params, _, _ in points]
+    whole = getattr(run.before, run.swept)
+    points = [(whole, run.before.score, "")] * run.starts_trained + points
+    compressions = [whole / cost for cost, _, _ in points]
     axes.plot(compressions, [score for _, score, _ in points], "o-", color=_BLUE)
     for compression, (_, score, note) in zip(compressions, points, strict=True):
         axes.annotate(
@@ -226,7 +233,7 @@ def _tradeoff(run: Run, points: list[tuple[int, float, str]]) -> tuple[Figure, A
     span = max(compressions) - 1
     axes.set_xlim(1 - 0.05 * span, 1 + 1.27 * span)  # with room for the last note
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}x"))
-    axes.set_xlabel("Compression (parameters before / after)")
+    axes.set_xlabel(_GAINS[run.swept])
     _score_axis(axes.yaxis, run, f"{run.metric.title} on {run.result.images:,} {run.result.split} images")
     axes.grid(alpha=0.25)
     return figure, axes
@@ -235,9 +242,14 @@ def _tradeoff(run: Run, points: list[tuple[int, float, str]]) -> tuple[Figure, A
 def _sweep(run: Run) -> Figure | None:
     if not run.levels:
         return None
-    note = "\n{0.params_removed:.0%} of parameters and\n{0.channels_removed:.0%} of channels removed"
-    figure, axes = _tradeoff(run, [(row.params, row.score, note.format(row)) for row in run.levels])
-    if judged := {row.compression or 1: row.limit for row in run.levels if row.limit is not None}:
+
+    def note(row: Figures) -> str:
+        size = f",\nat {format_image_size(row.image_size)} px" * (row.image_size != run.before.image_size)
+        return f"\n{row.params_removed:.0%} of parameters and\n{row.channels_removed:.0%} of channels removed{size}"
+
+    figure, axes = _tradeoff(run, [(getattr(row, run.swept), row.score, note(row)) for row in run.levels])
+    gains = {getattr(run.before, run.swept) / getattr(row, run.swept): row.limit for row in run.levels}
+    if judged := {gain: limit for gain, limit in gains.items() if limit is not None}:
         percent = (1 if run.metric.is_share else abs(run.before.score)) / (100 if run.metric.higher_is_better else -100)
         floors = [run.before.score - limit * percent for limit in judged.values()]
         axes.plot(list(judged), floors, "_", color=_RED, ms=22, label="acceptance limit")
@@ -249,7 +261,9 @@ def _rounds(run: Run) -> Figure | None:
     ends = {
         stage.params: stage for stage in run.result.stages if stage.kind != "trim" and stage.params < run.before.params
     }
-    points = [(params, stage.score, f"\n{stage.name}") for params, stage in ends.items()]
+    points: list[tuple[float, float, str]] = [
+        (params, stage.score, f"\n{stage.name}") for params, stage in ends.items()
+    ]
     return _tradeoff(run, points)[0] if len(points) > 1 else None
 
 

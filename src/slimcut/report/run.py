@@ -57,6 +57,11 @@ class Run:
         return self.result.levels
 
     @property
+    def swept(self) -> str:
+        """The cost that a sweep's levels lower."""
+        return self.result.levels_of if self.result.levels_of in ("macs", "latency_ms") else "params"
+
+    @property
     def afters(self) -> dict[str, Figures]:
         return (
             {"after": self.result.after}

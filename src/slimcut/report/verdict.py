@@ -1,6 +1,7 @@
 """The one line that says how a command ended, on the terminal and at the top of the page."""
 
 from slimcut.result import Result, metric_of
+from slimcut.units import format_image_size
 
 _NOTABLE = 0.02
 
@@ -11,6 +12,11 @@ def verdict(result: Result, unmet: str = "Not met") -> str:
         passed = result.accepted
         return f"The acceptance test {'is incomplete' if passed is None else 'passed' if passed else 'failed'}"
     line = unmet if not met else "The budget is met" if result.budget or result.max_drop else "Done"
+    if after.image_size != before.image_size:
+        old, new = (format_image_size(each.image_size) for each in (before, after))
+        line += f" with a {new} px input in place of {old}"
+    if metric.is_agreement:
+        return f"{line}; with no labels, the {metric.name} with the original is {metric.show(after.score)}"
     if before.trained is not False and metric.fall(before.score, after.score) > _NOTABLE + 1e-9:
         return f"{line}, {'but' if met else 'and'} {metric.worsened(before.score, after.score)}"
     return line

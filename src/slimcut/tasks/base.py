@@ -31,6 +31,7 @@ class Task:
     name = "custom"  # stored with the model; it also says which labels to read from the data
     metric = Metric("score")
     dense = True  # whether the whole picture counts, so that it keeps its shape and is not cropped
+    resizable = False  # whether a score at a smaller input size compares with the one before
     normalisation: tuple[float, float] | None = (0, 1)  # for a model that does not state its own; None is ImageNet's
     # For a new head's squared weights, against the loss summed over the labels; its features have unit variance.
     head_penalties: tuple[float, ...] = (1,)
@@ -100,6 +101,10 @@ class Task:
 
     def score(self, rows: torch.Tensor) -> float:
         return float(rows.double().mean())
+
+    def as_labels(self, outputs: torch.Tensor) -> torch.Tensor:
+        """The labels that these outputs would be right for."""
+        return outputs
 
     def by_class(self, rows: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
         """Each one's score, and the number of images that show it."""

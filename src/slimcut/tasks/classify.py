@@ -50,7 +50,7 @@ class Classify(Task):
 
     name = "classify"
     metric = ACCURACY
-    dense = False
+    dense, resizable = False, True
     normalisation = None
 
     def survivors(self, predict: Predict, training: Batches, validation: Batches) -> Survivors:
@@ -103,6 +103,9 @@ class Classify(Task):
 
     def score(self, rows: torch.Tensor) -> float:
         return int(_right(rows).sum()) / len(rows)
+
+    def as_labels(self, outputs: torch.Tensor) -> torch.Tensor:
+        return outputs.argmax(1)
 
     def by_class(self, rows: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
         counts = rows[:, 1].bincount(minlength=classes)

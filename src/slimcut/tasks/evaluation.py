@@ -49,7 +49,7 @@ def evaluate(task: Task, model: Predict, images: Batches, batches: Iterable[Batc
     """On all the images, or on some `batches` of them."""
     predict, rows = predictor(model, images.device) if isinstance(model, nn.Module) else model, []
     with torch.no_grad():
-        for inputs, targets in images.in_order() if batches is None else batches:
+        for inputs, targets in images.to_score() if batches is None else batches:
             outputs = task.read(predict(inputs), inputs, images.card.activation).float()
             rows.append(task.measure(outputs, targets.to(outputs.device)).cpu())
     return Evaluation(task, torch.cat(rows), len(images.card.classes or ()))

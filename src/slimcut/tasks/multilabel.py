@@ -59,6 +59,9 @@ class Multilabel(PerOutput):
     def score(self, rows: torch.Tensor) -> float:
         return float(average_precision(*rows.unbind(1)).nanmean().nan_to_num())
 
+    def as_labels(self, outputs: torch.Tensor) -> torch.Tensor:
+        return (outputs > 0).float()
+
     def by_class(self, rows: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
         return average_precision(*rows.unbind(1)), rows[:, 1].sum(0).long()
 

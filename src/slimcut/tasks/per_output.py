@@ -23,7 +23,7 @@ _SAMPLE, _NOISE = 512, 2.0  # images; standard errors
 class PerOutput(Task, ABC):
     """An image's row is its outputs and its targets, as (2, outputs)."""
 
-    dense = False
+    dense, resizable = False, True
     normalisation = None
     head_penalties = (1, 10, 100, 1000)  # one number for each image is soon learnt by heart
 

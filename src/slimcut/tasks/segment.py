@@ -48,7 +48,7 @@ class Segment(Task):
 
     name = "segment"
     metric = Metric("mIoU", "%")
-    normalisation = None
+    normalisation, resizable = None, True
     _class_weights: torch.Tensor | None = None
 
     def fitted(self, training: Batches) -> Self:
@@ -101,6 +101,8 @@ class Segment(Task):
         return math.inf
 
     def measure(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
+        if outputs.shape[2:] != targets.shape[1:]:  # a cut has made its input smaller, but not its masks
+            outputs = F.interpolate(outputs, targets.shape[1:], mode="bilinear")
         classes, truths = outputs.shape[1], targets.flatten(1)
         guesses = outputs.max(1).indices.flatten(1).where(truths != NO_CLASS, NO_CLASS)  # max is faster than argmax
         pixels = torch.stack([truths.where(guesses == truths, NO_CLASS), truths, guesses], 1)
@@ -111,6 +113,9 @@ class Segment(Task):
     def score(self, rows: torch.Tensor) -> float:
         overlaps, counts = self.by_class(rows, 0)
         return float(overlaps[counts > 0].mean().nan_to_num())
+
+    def as_labels(self, outputs: torch.Tensor) -> torch.Tensor:
+        return outputs.max(1).indices
 
     def by_class(self, rows: torch.Tensor, classes: int) -> tuple[torch.Tensor, torch.Tensor]:
         right, true, given = rows.sum(0).double()

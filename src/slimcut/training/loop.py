@@ -86,7 +86,7 @@ def train(
 def validate(model: nn.Module, task: Task, images: Batches, team: Team) -> float:
     """Each rank measures its own share of the images, and all then score the whole."""
     own = torch.arange(len(images))[team.rank :: team.size]
-    rows = evaluate(task, model.eval().__call__, images, images.in_order(own if len(own) else torch.arange(1))).rows
+    rows = evaluate(task, model.eval().__call__, images, images.to_score(own if len(own) else torch.arange(1))).rows
     whole = rows.new_zeros(len(images), *rows.shape[1:])
     whole[own] = rows[: len(own)]
     return task.score(team.summed(whole))

@@ -87,18 +87,20 @@ class Stepper:
             forward = (images, self.wrapped, self._activation)
             result, taught = self.teacher.compare(*forward) if self.teacher else (self.wrapped(images), None)
             (first, *auxiliary), outputs = tensors_in(result), task.read(result, images, self._activation)
-            loss = task.training_loss(outputs, targets, self.schedule.label_smoothing)
+            labelled = taught is None or self.schedule.distill != 1
+            loss = task.training_loss(outputs, targets, self.schedule.label_smoothing) if labelled else taught
+            assert loss is not None
             if taught is not None:
                 loss = loss.lerp(taught.to(loss.dtype), float(self.schedule.distill))
             # DDP waits for a gradient through every output, even one that the loss has no use for.
             extra = sum(
                 task.loss(task.read(each, images, None), targets)
-                if each.shape == first.shape
+                if labelled and each.shape == first.shape
                 else 0 * each.float().mean()
                 for each in auxiliary
             )
         self._scaler.scale(loss + _AUXILIARY_WEIGHT * extra).backward()
-        score, loss = task.batch_score(outputs.detach(), targets), loss.detach().float()
+        score, loss = task.batch_score(outputs.detach(), targets) if labelled else None, loss.detach().float()
         return torch.stack([loss, torch.nan * loss if score is None else score])
 
     def _numbers(self) -> list[object]:

@@ -11,7 +11,7 @@ from slimcut.workflow.speeds import Speeds
 LEAST_SHARE = 0.35  # of the whole time, for the training that a run cannot do without
 _MARGIN = 0.01  # of the whole time, for a machine that gets busier
 _INFERENCE = 0.4  # at most, of the time that a training step takes on the same images
-_SCORING, _REFIT = 1.2, 1.5  # likewise
+_SCORING, _REFIT = 0.4, 1.0  # likewise
 _CLOSING, _TIMED_CALLS = 2.0, 150  # seconds to time small models; calls to time large ones
 _REPORT = 0.6  # of the time that loading the libraries took: both are plain Python, and slow down alike
 
@@ -62,8 +62,10 @@ class Estimates:
     @property
     def calibrating(self) -> float:
         """For each image that a cut is chosen and recovered on."""
-        criterion, recovery = self.recipe.prune.request().methods(has_data=True)
-        return (_SCORING * (criterion in FROM_DATA) + _REFIT * (recovery == "refit")) * self._step
+        request = self.recipe.prune.request()
+        (criterion, recovery), ways = request.methods(has_data=True), len(request.ways(has_data=True))
+        refits = (1 + ways) / 2  # other ways may each be tried as well
+        return (_SCORING * (criterion in FROM_DATA) + _REFIT * refits * (recovery == "refit")) * self._step
 
     def cut(self, calibration: int) -> float:
         scoring = self.stage + self.scoring(2 * self.facts.validation)

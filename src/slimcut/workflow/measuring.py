@@ -19,6 +19,7 @@ from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.store import load
 from slimcut.graph.layers import layer_call
 from slimcut.graph.record import record_eval
+from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import owner
 from slimcut.metric import ACCURACY
 from slimcut.pruning.costs import count_params, macs_on
@@ -57,13 +58,14 @@ def scores_of(found: Evaluation) -> Scores:
 def lowered(model: nn.Module, inputs: Inputs, exporter: Exporter, hurried: bool) -> Export:
     """The ONNX file. A `hurried` export trusts the search for layers in float that was made before the cut."""
     distance = inputs.task.distance(inputs.card.activation)
-    return exporter.exported(model, inputs.calibration, distance, _HURRIED if hurried else 1)
+    return exporter.exported(model, inputs.at(model).calibration, distance, _HURRIED if hurried else 1)
 
 
 def measure_files(
     model: nn.Module, stem: Path, key: str, inputs: Inputs, exporter: Exporter, journal: Journal, hurried: bool = False
 ) -> Measured:
     """Write both files. The ONNX file is exported from the reloaded model, so its score vouches for the two."""
+    inputs = inputs.at(model)
     saved, exported = (stem.with_name(stem.name + suffix) for suffix in (".safetensors", ".onnx"))
     write_atomically(saved, exporter.saved(model))
     reloaded, task, precision = load(saved, inputs.uncut), inputs.task, exporter.target.precision
@@ -90,6 +92,7 @@ def measure_files(
         macs=macs_on(reloaded, inputs.example),
         bytes=exporter.counted(saved.stat().st_size, exported.stat().st_size),
         latency_ms=0,
+        image_size=inputs.card.image_size,
         safetensors_bytes=saved.stat().st_size,
         onnx_bytes=exported.stat().st_size,
         precision=precision,
@@ -113,10 +116,14 @@ def timed(models: Sequence[Measured], exporter: Exporter) -> tuple[list[Figures]
 
     Last comes how many times slower than in the plan the machine is now, which a share of its latency must follow.
     """
-    inputs = exporter.timed_inputs(models[0].model)
+    inputs = [exporter.timed_inputs(each.model)[0] for each in models]
     uncut = [exporter.uncut] if exporter.uncut and exporter.target.precision != "fp32" else []
-    times = exporter.timings([*(each.runtime for each in models), *uncut], inputs)
-    in_torch = torch_timings([each.model for each in models], inputs[0], exporter.threads)
+    times = exporter.timings(
+        [*(partial(each.runtime, given) for each, given in zip(models, inputs, strict=True)), *uncut]
+    )
+    in_torch = torch_timings(
+        [(each.model, given) for each, given in zip(models, inputs, strict=True)], exporter.threads
+    )
     figures = [
         replace(
             each.figures, latency_ms=time.median, latency_quartiles_ms=time.quartiles, torch_latency_ms=other.median
@@ -129,12 +136,12 @@ def timed(models: Sequence[Measured], exporter: Exporter) -> tuple[list[Figures]
 
 def keep_masks(given: nn.Module, model: nn.Module, inputs: Inputs) -> dict[str, str]:
     """For each layer of the model as given, in forward order, a 1 for each output channel that stays and else a 0."""
-    masks, plans = {}, (plan_of(given), plan_of(model))
+    masks, plans, tensors = {}, (plan_of(given), plan_of(model)), stored_tensors(model)
     for op in record_eval(given, inputs.example).ops:
         if call := layer_call(op):
             axis = 0 if call.depthwise else call.out_axis
             earlier, now = (each.axis(call.weight, axis) for each in plans)
             positions = np.array(earlier.keep) if earlier else np.arange(op.outputs[0].shape[1])
             stays = np.isin(positions, now.keep) if now else np.ones(len(positions), bool)
-            masks[owner(call.weight)] = "".join(map(str, stays.astype(int)))
+            masks[owner(call.weight)] = "".join(map(str, stays.astype(int) * (call.weight in tensors)))
     return masks

@@ -14,10 +14,10 @@ import msgspec
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.training.schedule import Schedule
-from slimcut.workflow.settings import SELECTORS, Pruning, Recipe, Sweep
+from slimcut.workflow.settings import LEVELS, SELECTORS, Pruning, Recipe, Sweep
 
 SHIPPED = ("default", "vgg-cifar10", "resnet18-imagenet100", "demo")
-_ONE_OF = {"prune": (*SELECTORS, "max_drop"), "sweep": ("remove_params", "remove_channels")}
+_ONE_OF = {"prune": (*SELECTORS, "max_drop"), "sweep": tuple(LEVELS)}
 _TABLES = ("train", "prune", "finetune", "sweep", "deploy")
 _DISTILLING: dict[str, Any] = {"distill": 0, "full_rate_steps": 0}
 _SHARED = {"epochs", "max_epochs", "batch_size", "fewest_steps", "optimizer", "flip", "shift", "zoom", "jitter"}

@@ -14,7 +14,7 @@ from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.store import load, to_bytes
 from slimcut.progress import log
 from slimcut.pruning.costs import count_params
-from slimcut.pruning.pruner import Pruner
+from slimcut.pruning.mixer import Mixer
 from slimcut.result import DropSearch, Kind, Result, StageResult
 from slimcut.tasks.evaluation import evaluate
 from slimcut.training.team import Team
@@ -37,7 +37,7 @@ class State:
     last: "tuple[Step, Made] | None" = None  # how `model` came about
     stages: tuple[StageResult, ...] = ()
     measured: tuple[Measured, ...] = ()  # the model before, and then a sweep's levels
-    scored: tuple[Pruner, float] | None = None  # for several cuts of `unpruned`, with the seconds that scoring took
+    scored: tuple[Mixer, float] | None = None  # for several cuts of `unpruned`, with the seconds that scoring took
     search: DropSearch | None = None
     failure: str | None = None
     result: Result | None = None  # from the last stage
@@ -141,7 +141,7 @@ class Runner:
         if found := self.journal.finished(step.key):
             model, made = load(found[0], self.inputs.uncut), found[1]
         elif turn := self._turn(step, later):
-            model, made = step.make(state, self.inputs, turn)
+            model, made = step.make(state, self.inputs.at(state.model), turn)
             if made.val_score is None:
                 metric, score = self.inputs.task.metric, self.inputs.validate(model).score
                 made = msgspec.structs.replace(made, val_score=score)
@@ -171,7 +171,7 @@ class Runner:
         return replace(turn, resume=journal.kept(step.key), seconds=seconds, images=given.images)
 
     def _unless_worse(self, step: Step, before: State, after: State) -> State:
-        inputs, metric = self.inputs, self.inputs.task.metric
+        inputs, metric = self.inputs.at(after.model), self.inputs.task.metric
         start = inputs.validate(before.model).score
         kept = metric.lost(start, after.score) <= 0
         if not kept and inputs.validation_seen:  # it may only have forgotten those images, so ask ones that both know
@@ -191,7 +191,7 @@ class Runner:
     def record(self, state: State) -> State:
         """Add the last step to the result, and save its model if it names a file."""
         assert state.last
-        (step, made), model, inputs = state.last, state.model, self.inputs
+        (step, made), model, inputs = state.last, state.model, self.inputs.at(state.model)
         self.warn(*made.warnings)
         self.warnings += [epoch.advice for epoch in made.details.epochs if epoch.advice]  # logged as they arose
         file = step.file and self.folder.write(f"stages/{step.file}.safetensors", to_bytes(model))

@@ -7,10 +7,16 @@ from typing import Any
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.pruning.budget import ARGUMENTS, Budget
-from slimcut.pruning.request import Request
+from slimcut.pruning.request import CHANNELS, Request, parse_ways
 from slimcut.training.schedule import Schedule
 from slimcut.units import parse_duration, parse_points, parse_share
 
+LEVELS = {
+    "remove_params": "params",
+    "remove_channels": "channels",
+    "remove_macs": "macs",
+    "remove_latency": "latency_ms",
+}
 SELECTORS = (*ARGUMENTS, "ratio", "threshold")
 
 
@@ -33,6 +39,7 @@ class Pruning:
     criterion: str | None = None
     recovery: str | None = None
     calibration: int | None = None
+    cut: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         if self.rounds and (self.ratio is not None or self.threshold is not None):
@@ -47,6 +54,14 @@ class Pruning:
             )
         if self.calibration is not None and self.calibration < 1:
             raise SlimcutError(f"Calibration needs at least 1 image, not {self.calibration}.")
+        if self.cut is not None:
+            object.__setattr__(self, "cut", parse_ways(self.cut))
+        if self.cut not in (None, (CHANNELS,)) and (
+            self.rounds or self.ratio is not None or self.threshold is not None
+        ):
+            raise SlimcutError(
+                "Rounds, ratios and thresholds count channels. For --cut depth or resolution, give a budget."
+            )
         self.request()
 
     @property
@@ -75,7 +90,11 @@ class Pruning:
         options = {key: getattr(self, key) for key in ("scope", "protect", "round_to", "criterion", "recovery")}
         if not selector and self.selector:
             selector = {"budget": self.budget, "ratio": self.ratio, "threshold": self.threshold}
-        return Request(**options, **selector or {"ratio": self.rounds[0] if self.rounds else 0.5})
+        if not selector and not self.rounds:
+            selector = (
+                {"budget": Budget(shares={"params": 0.5})} if self.cut not in (None, (CHANNELS,)) else {"ratio": 0.5}
+            )
+        return Request(**options, **selector or {"ratio": self.rounds[0]}, cut=(CHANNELS,) if self.rounds else self.cut)
 
 
 @dataclass(frozen=True)
@@ -83,20 +102,24 @@ class Sweep:
     train: bool  # whether sparse training comes first
     remove_params: tuple[float | str, ...] | None = None
     remove_channels: tuple[float | str, ...] | None = None
+    remove_macs: tuple[float | str, ...] | None = None
+    remove_latency: tuple[float | str, ...] | None = None
 
     def __post_init__(self) -> None:
-        if self.remove_params is not None and self.remove_channels is not None:
-            raise SlimcutError("A sweep's levels are shares of the parameters or of the channels. Give only one list.")
+        if sum(getattr(self, key) is not None for key in LEVELS) > 1:
+            raise SlimcutError(
+                "A sweep's levels are shares of the parameters, channels, MACs or latency. Give only one list."
+            )
         if not self.levels or not self.levels[0]:
             raise SlimcutError("A sweep needs levels above 0, such as 30%,50%,70%.")
 
     @property
     def unit(self) -> str:
-        return "params" if self.remove_channels is None else "channels"
+        return next((unit for key, unit in LEVELS.items() if getattr(self, key) is not None), "params")
 
     @property
     def levels(self) -> list[float]:
-        given = self.remove_params or self.remove_channels or ()
+        given = (level for key in LEVELS for level in getattr(self, key) or ())
         return sorted({round(parse_share(level, "a sweep's level"), 6) for level in given})
 
 
@@ -126,7 +149,7 @@ class Recipe:
     @property
     def shrinks(self) -> bool:
         prune = self.prune
-        searches = prune.rounds or prune.points or not prune.budget
+        searches = prune.rounds or prune.points or not prune.budget or prune.cut not in (None, (CHANNELS,))
         return self.shrink and not searches and self.trains(self.train)
 
     def trains(self, schedule: Schedule) -> bool:

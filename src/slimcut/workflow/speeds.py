@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import replace
 
 from msgspec import Struct
 from torch import nn
@@ -13,6 +12,7 @@ from slimcut.errors import NothingCutError
 from slimcut.graph.layout import fast_copy
 from slimcut.progress import log
 from slimcut.pruning.costs import Cost
+from slimcut.pruning.mixer import Mixer
 from slimcut.pruning.pruner import Pruner
 from slimcut.pruning.request import Request
 from slimcut.training.loop import seconds_per_epoch
@@ -63,10 +63,10 @@ def try_cuts(inputs: Inputs, exporter: Exporter, requests: Sequence[Request], tr
         exporter.anchor(model)
     start = time.monotonic()
     pruner = Pruner(model, inputs.example, gauge=exporter.gauge)
-    whole = pruner.whole(requests[0])
+    whole, mixer = pruner.whole(requests[0]), Mixer(pruner)
     for request in requests:
         try:
-            pruner.cut(replace(request, criterion=None, recovery=None))
+            mixer.try_reaching(request)
         except NothingCutError:
             # Gammas only fall under a threshold in training, and a lower precision may be enough on its own.
             enough = exports and lowered and measured and budget.of(whole).load(whole) <= 1
@@ -79,11 +79,14 @@ def try_cuts(inputs: Inputs, exporter: Exporter, requests: Sequence[Request], tr
 def time_epoch(model: nn.Module, inputs: Inputs, schedule: Schedule, limit: float | None, processes: int) -> float:
     """For the whole team, from a few steps on one device."""
     patience = _TIMING_SHARE * (limit or AUTO_LIMIT)
-    return seconds_per_epoch(model, inputs.task, inputs.training, schedule, patience) / processes
+    data = inputs.training if inputs.labelled or len(inputs.validation) < 2 else inputs.validation  # which has labels
+    return (
+        seconds_per_epoch(model, inputs.task, data, schedule, patience) * len(inputs.training) / len(data) / processes
+    )
 
 
 def time_scoring(inputs: Inputs) -> float:
     """A share of the training step would not do: for depthwise layers that is many times slower."""
     images = next(inputs.validation.in_order(label=""))[0]
-    [timing] = torch_timings([fast_copy(inputs.model, inputs.example).to(images.device)], images, rounds=2)
+    [timing] = torch_timings([(fast_copy(inputs.model, inputs.example).to(images.device), images)], rounds=2)
     return _UNTIMED * timing.median / 1000 / len(images)

@@ -57,7 +57,7 @@ def choose_start(recipe: Recipe, trained: bool, speeds: Speeds) -> Start:
         return Start(macs_weight)
     key = "macs" if budget.limits.keys() <= {"macs", "latency_ms"} else "params"
     request = recipe.prune.request(budget=Budget(shares={key: round(share, 6)}))
-    return Start(macs_weight, replace(request, criterion=None, recovery=None))
+    return Start(macs_weight, replace(request, criterion=None, recovery=None, cut=None))
 
 
 def narrowed(

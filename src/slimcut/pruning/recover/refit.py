@@ -115,8 +115,11 @@ def refit(
     trace, tensors = record_eval(student, example), stored_tensors(student)
     tails = find_tails(trace, batch_size(example))
     fits: dict[str, _Fit] = {}
-    exact = True  # as the layers are, up to the first one that lost an input
+    whole = record_eval(original, example)
+    earlier = (call.weight for call in map(layer_call, whole.ops) if call)
+    exact = True  # as the layers are, up to the first one that lost an input or follows a removed block
     for op, call in ((op, call) for op in trace.ops if (call := layer_call(op))):
+        exact = exact and call.weight == next(earlier, None)
         exact = exact and (call.depthwise or not plan.axis(call.weight, call.in_axis))
         if not exact and (tail := tails.get(call.weight)) and call.weight not in fixed:
             fits[call.weight] = _Fit(op, call, replace(tail, bias=None) if tail.bias in fixed else tail, tensors)
@@ -134,7 +137,7 @@ def refit(
         if noted and noted[0] == value[:, 0].shape:
             fits[visit.call.weight].update(visit, value, *noted[1:], turn)
 
-    maps = (value for op in record_eval(original, example).ops for value in op.outputs if not value.name)
+    maps = (value for op in whole.ops for value in op.outputs if not value.name)
     largest = max(math.prod(value.shape) for value in maps)
     size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest))
     with progress_bar("refitting") as advance:

@@ -14,7 +14,7 @@ from slimcut.pruning.budget import TOLERANCE, Budget, land
 from slimcut.pruning.costs import CostModel
 from slimcut.pruning.request import Request
 from slimcut.pruning.select.selectors import by_ratios, by_threshold, named_shares
-from slimcut.pruning.select.steps import order_steps
+from slimcut.pruning.select.steps import Steps, order_steps
 
 # A cut takes the first that lands close enough. ONNX Runtime works on blocks of 8 channels under AVX2, and leaves its
 # fast layout for widths that are no multiple of 4.
@@ -68,6 +68,18 @@ def for_budget(
         if 1 - TOLERANCE * 2 / 3 <= room.load(predict(keep)) <= 1:
             break
     return keep
+
+
+def priced_steps(graph: ChannelGraph, scores: Scores, request: Request, room: Budget, predict: CostModel) -> Steps:
+    """In about the order that a cut for this room would take them."""
+
+    def steps(worth: Scores) -> Steps:
+        return order_steps(graph, worth, request.round_to or _MULTIPLES[0], adaptive=not request.round_to)
+
+    def fill(worth: Scores) -> Mask:
+        return land(steps(worth), lambda trial: room.load(predict(trial)), 1)
+
+    return steps(scores / _prices(scores, room, predict, fill, 0))
 
 
 def _in_step(graph: ChannelGraph, worth: Scores) -> Scores:

@@ -29,6 +29,7 @@ from slimcut.workflow.config import DataOptions
 from slimcut.workflow.inputs.checks import check_task, choose_weights, find_misfeeding
 from slimcut.workflow.inputs.matching import Matched, dataset_for, named_task, open_onnx, open_with_data, wrong_outputs
 from slimcut.workflow.inputs.reading import served
+from slimcut.workflow.inputs.unlabelled import model_labelled
 
 _SAMPLE = 1152  # images
 
@@ -53,19 +54,26 @@ def _read(dataset: Dataset, card: Card) -> tuple[Images, Batches]:
 def open_checked(
     options: ModelOptions, data: DataOptions, device: torch.device, strict: bool
 ) -> tuple[Matched, Images, Batches]:
-    """With a sample and the reported images. Unless `strict`, a setting that the user typed only gets a warning."""
+    """With a sample and the reported images.
+
+    Unless `strict`, they need labels, and a setting that the user typed only gets a warning.
+    """
     matched = open_with_data(options, data)
     if matched.new_head:
         raise wrong_outputs(matched.dataset.classes)
+    if "reported" in matched.dataset.unlabelled and not strict:
+        raise SlimcutError(f"{matched.dataset.no_labels} A model is scored on images that have labels.")
     sample, reported = _read(matched.dataset, card_of(matched.model))
     card, stated, reported = reported.card, matched.stated, served(reported, matched.task, device)
     with_card(matched.model, card)
     check_task(matched, reported)
+    if "reported" in matched.dataset.unlabelled:
+        return matched, sample, model_labelled(reported, matched.model, matched.task)
     untouched = (stated.classes or stated.task) and replace(
         stated, task=card.task
     ).preprocessing() == card.preprocessing()
     if card.trained and not untouched:
-        tried = served(Batches(sample, card), matched.task, device)
+        tried = reported if matched.dataset.unlabelled else served(Batches(sample, card), matched.task, device)
         choose_weights(matched, options, data, tried if matched.dataset.train else None)
         found = find_misfeeding(matched, options, tried, reported)
         if found and (strict or not found.typed):
@@ -81,7 +89,7 @@ def figures_of(model: nn.Module | OnnxModel, task: Task, images: Batches, split:
     if isinstance(model, OnnxModel):
         runtime, [timing] = "ONNX Runtime", timings([partial(model, example)])
     else:
-        runtime, [timing] = "PyTorch", torch_timings([model], example, target.threads)
+        runtime, [timing] = "PyTorch", torch_timings([(model, example)], target.threads)
     return {
         **metric_keys(task.metric),
         "score": found.score,

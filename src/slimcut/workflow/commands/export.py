@@ -53,7 +53,9 @@ def export(
     exporter = Exporter(model, example_for(card), target)
     drawn = served(Batches(sample.subset(torch.arange(min(len(sample), exporter.samples * 9 // 8))), card), task, CPU)
     exported = exporter.exported(
-        model, Mixed(drawn, 0), (task.fitted(drawn) if data else task).distance(card.activation)
+        model,
+        Mixed(drawn, 0),
+        (task.fitted(reported if matched.dataset.unlabelled else drawn) if data else task).distance(card.activation),
     )
     figures: dict[str, Any] = {
         "bytes": len(exported.content),

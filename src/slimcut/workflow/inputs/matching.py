@@ -50,16 +50,17 @@ def _stated_task(card: Card) -> str | None:
     return card.task or (Classify.name if card.classes else None)
 
 
-def dataset_for(card: Card, options: ModelOptions, data: DataOptions, named: Task | None) -> tuple[Task, Dataset]:
-    """Labelled in the order of the outputs of a model with this card."""
+def dataset_for(
+    card: Card, options: ModelOptions, data: DataOptions, named: Task | None, optional: bool = False
+) -> tuple[Task, Dataset]:
+    """Labelled in the order of the outputs of a model with this card, unless labels are `optional` and absent."""
     hint = _stated_task(card)
     if hint == Task.name and not named:
         raise SlimcutError(f"{options.name} was made for a task of your own. Give it, as --task file.py:factory.")
     card = card if not named or named.name == hint else Card()
     of_file = named.label if named and named.name == Task.name else None
-    labels = Labels(
-        named.name if named else None, hint, card.ignore if data.ignore is None else data.ignore, data.columns, of_file
-    )
+    ignore = card.ignore if data.ignore is None else data.ignore
+    labels = Labels(named.name if named else None, hint, ignore, data.columns, of_file, optional)
     chosen = _picked(card.classes, options.classes) or imagenet_rows(options.classes or ("",), 1000)
     dataset = open_data(data.path, options.classes or card.classes, bool(chosen), labels)
     if data.ignore and dataset.task != Segment.name:
@@ -69,10 +70,14 @@ def dataset_for(card: Card, options: ModelOptions, data: DataOptions, named: Tas
 
 def open_with_data(options: ModelOptions, data: DataOptions) -> Matched:
     named = named_task(data.task)
-    found = None if options.is_saved_file or options.classes else dataset_for(Card(), options, data, named)
+    found = None if options.is_saved_file or options.classes else dataset_for(Card(), options, data, named, True)
     opened = open_for_classes(options, len(found[1].classes if found else options.classes or ()))
     model, stated, blank = opened.model, card_of(opened.model), opened.blank_head
-    task, dataset = found if found and not stated.classes else dataset_for(stated, options, data, named)
+    task, dataset = found if found and not stated.classes else dataset_for(stated, options, data, named, True)
+    if dataset.unlabelled and (blank or not stated.trained or is_headless(model)):
+        raise SlimcutError(f"{dataset.no_labels} Only a trained model with its own head can do without labels.")
+    if "reported" in dataset.unlabelled:
+        return _without_labels(model, options, dataset, named, opened.weight_keys)
     if _stated_task(stated) not in (None, task.name):
         stated, blank = replace(stated, classes=None, mask_values=None, ignore=()), True
     if dataset.task == Segment.name and not options.is_saved_file:  # a library's segmenter runs at any size
@@ -88,9 +93,28 @@ def open_with_data(options: ModelOptions, data: DataOptions) -> Matched:
     else:
         resized = bool(dataset.classes) and task.name != Task.name and match_head(model, task, dataset.classes)
     with_card(model, replace(card_of(model), task=task.name))
+    if dataset.unlabelled and resized:
+        raise SlimcutError(f"{dataset.no_labels} These classes take a new head, which cannot be fitted without labels.")
     new_head = (resized or blank) and task.name != Task.name
     by_wordnet = options.pretrained and not new_head and imagenet_rows(dataset.classes or ("",), 1000) is not None
     return Matched(model, task, dataset, new_head, new_decoder, stated, opened.weight_keys, by_wordnet)
+
+
+def _without_labels(
+    model: nn.Module, options: ModelOptions, dataset: Dataset, named: Task | None, weight_keys: tuple[str, ...]
+) -> Matched:
+    """The model says what its task is, and its own outputs will be the labels."""
+    stated = card_of(model)
+    if not stated.image_size and not options.image_size:
+        settle_preprocessing(model, options, named or Classify(), dataset.typical_sides())
+    task = _settled_task(model, options, named)
+    if task.name == Task.name or not (width := task.width(_output_shape(model))):
+        raise SlimcutError(f"{dataset.no_labels} For outputs of this kind, give --task file.py:factory.")
+    card = replace(card_of(model), task=task.name)
+    if task.name == Segment.name:
+        card = replace(card, mask_values=card.mask_values or tuple(range(width)))
+    task.metric = task.metric.as_agreement()
+    return Matched(with_card(model, card), task, dataset, False, False, stated, weight_keys, False)
 
 
 def task_without_data(card: Card, shape: Sequence[int], named: Task | None) -> Task:
@@ -115,6 +139,10 @@ def open_onnx(options: ModelOptions, threads: int | None = None) -> tuple[OnnxMo
 def open_without_data(options: ModelOptions, named: Task | None = None) -> tuple[nn.Module, Task]:
     """With nothing to say what its task, its classes and its image size are."""
     model = open_model(options)
+    return model, _settled_task(model, options, named)
+
+
+def _settled_task(model: nn.Module, options: ModelOptions, named: Task | None) -> Task:
     stated = card_of(model)
     settle_preprocessing(model, options, named or Classify())
     task = task_without_data(stated, _output_shape(model), named)
@@ -124,7 +152,7 @@ def open_without_data(options: ModelOptions, named: Task | None = None) -> tuple
         with_card(model, replace(card_of(model), classes=options.classes))
     elif options.classes and (task.dense or match_head(model, task, options.classes)):
         raise wrong_outputs(options.classes)
-    return model, task
+    return task
 
 
 def wrong_outputs(classes: Sequence[str]) -> SlimcutError:

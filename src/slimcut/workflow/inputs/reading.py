@@ -24,6 +24,7 @@ from slimcut.tasks.evaluation import Evaluation, evaluate
 from slimcut.training.head import fit_head
 from slimcut.workflow.config import Config
 from slimcut.workflow.inputs.matching import Matched
+from slimcut.workflow.inputs.unlabelled import model_labelled
 from slimcut.workflow.rundir.folder import unpruned_beside
 
 _HEAD_IMAGES = 30  # for each class, if the calibration images would be fewer
@@ -53,8 +54,10 @@ class Inputs:
     new_head: bool
     validation_seen: bool
     uncut: nn.Module | None  # a new instance of the user's own class, which its saved files need to load
+    labelled: bool  # whether the training images are
     teacher: nn.Module | None = None  # if it is not the model before its cut
     _validated: WeakKeyDictionary[nn.Module, Evaluation] = field(default_factory=WeakKeyDictionary)
+    _sizes: dict[tuple[int, int], "Inputs"] = field(default_factory=dict)  # the last one that was asked for
 
     @property
     def card(self) -> Card:
@@ -68,10 +71,20 @@ class Inputs:
     def calibration(self) -> Mixed:
         return Mixed(self.training, self.seed)
 
+    def at(self, model: nn.Module) -> "Inputs":
+        """With the images at the size of this model, which a cut may have made smaller."""
+        if (card := card_of(model)).shape == self.card.shape:
+            return self
+        if card.shape not in self._sizes:
+            splits = {key: getattr(self, key).with_card(card) for key in ("training", "validation", "reported")}
+            self._sizes.clear()
+            self._sizes[card.shape] = replace(self, **splits, _sizes={self.card.shape: self})
+        return self._sizes[card.shape]
+
     def validate(self, model: nn.Module) -> Evaluation:
         """Once for each model, since no stage changes one that it is given."""
         if model not in self._validated:
-            self._validated[model] = evaluate(self.task, model, self.validation)
+            self._validated[model] = evaluate(self.task, model, self.at(model).validation)
         return self._validated[model]
 
 
@@ -79,6 +92,7 @@ def choose_splits(matched: Matched, points: float | None) -> Splits:
     """`points` is the drop that the validation images must be able to show."""
     dataset = matched.dataset
     seen = card_of(matched.model).trained and not matched.new_head and not (dataset.val and dataset.test)
+    seen = seen and "reported" not in dataset.unlabelled
     if points and seen:
         log.info(f"The model may know train/, so half of the {dataset.reported[0]} images decide and half report.")
         dataset, seen = dataset.with_unseen_validation(), False
@@ -103,17 +117,22 @@ def read_inputs(
     parts = [splits.training, splits.validation, splits.reported]
     training, validation, *others = read_splits(parts[: 2 + leads], card_of(model))
     with_card(model, card := training.card)
-    seen = [training.images, *[validation.images] * splits.validation_from_train]
-    reported = validation = without_copies(validation, seen[:1]) or validation
+    known = [training.images, *[validation.images] * splits.validation_from_train]
+    reported = validation = without_copies(validation, known[:1]) or validation
     if others:
-        reported, note = reportable(others[0], seen, split)
+        reported, note = reportable(others[0], known, split)
     training, validation, reported = (served(each, task, device) for each in (training, validation, reported))
+    unlabelled = matched.dataset.unlabelled
+    if "reported" in unlabelled or (unlabelled and not splits.validation.classed):
+        validation = model_labelled(validation, model, task)
+    if "reported" in unlabelled and others:
+        reported = model_labelled(reported, model, task)
+    task = task.fitted(validation if unlabelled else training)
     factory = config.model.factory or (None if config.model.is_saved_file else config.model.name)
     uncut = from_factory(factory, len(card.classes or ())) if factory and not card.architecture else None
     images = training, validation, reported, split
-    return Inputs(
-        model, task.fitted(training), *images, config.seed, matched.new_head, splits.validation_seen, uncut
-    ), note
+    seen = splits.validation_seen and not unlabelled
+    return Inputs(model, task, *images, config.seed, matched.new_head, seen, uncut, not unlabelled), note
 
 
 def fit_new_head(inputs: Inputs, most: int | None, is_late: Callable[[], bool]) -> int:
@@ -145,6 +164,8 @@ def open_teacher(config: Config, inputs: Inputs) -> nn.Module | None:
             return None
     teacher = load_saved(path, inputs.uncut)
     theirs, ours = card_of(teacher).preprocessing(), inputs.card.preprocessing()
+    if ours["full_size"] and theirs["image_size"] == ours["full_size"]:  # it is taught at its own, smaller size
+        theirs |= {key: ours[key] for key in ("image_size", "interpolation")}
     for key in (key for key in _SHARED if theirs[key] not in (None, ours[key])):
         raise SlimcutError(
             f"The teacher {path} and the model differ in their {key}. Name another, or pass --distill 0."

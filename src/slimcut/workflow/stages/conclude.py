@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from slimcut.card import card_of
 from slimcut.report.files import write_report
 from slimcut.report.verdict import verdict
 from slimcut.result import EXAMPLE_SIDE, ClassCount, Example, Examples, Result, as_json, metric_keys
@@ -58,7 +59,10 @@ def _examples(inputs: Inputs, before: Measured, after: Measured) -> Examples | N
     """A few reported images, each with its target and both files' outputs, if the task can picture them."""
     task, card, sample = inputs.task, inputs.card, inputs.reported.drawn(_SHOWN)
     images, targets = (each.cpu() for each in next(sample.in_order(label="")))
-    outputs = [task.read(each.runtime(images), images, card.activation) for each in (before, after)]
+    smaller = next(sample.with_card(card_of(after.model)).in_order(label=""))[0].cpu()
+    outputs = [
+        task.read(each.runtime(given), images, card.activation) for each, given in ((before, images), (after, smaller))
+    ]
     if task.picture(outputs[0][0], card) is None:
         return None
     mean, std = (torch.tensor(each).view(-1, 1, 1) for each in (card.mean, card.std))

@@ -12,6 +12,7 @@ from slimcut.progress import log
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.costs import METRICS, Cost
 from slimcut.pruning.pruner import MISSED
+from slimcut.pruning.request import CHANNELS
 from slimcut.result import Figures, Latency
 from slimcut.units import format_duration
 from slimcut.workflow.measuring import Measured, keep_masks, measure_files, precision_warnings, timed
@@ -69,7 +70,10 @@ class Export(Stage):
         """A latency is asked for as a share, since another timing might call it met."""
         log.info(f"{files.excess} Trimming it.")
         shares = {key: 0.999 / load for key, load in files.budget.loads(files.cost).items() if key == "latency_ms"}
-        request = replace(self.trim.request, budget=Budget(files.budget.limits, shares))
+        ways = [way for way in self.trim.request.ways(has_data=True) if way == CHANNELS]  # the finest, if it may
+        request = replace(
+            self.trim.request, budget=Budget(files.budget.limits, shares), cut=ways or self.trim.request.cut
+        )
         with suppress(NothingCutError, UnreachableBudgetError):
             trimmed = runner.perform(replace(self.trim, request=request), state)
             runner.warnings[:] = [each for each in runner.warnings if not each.startswith(MISSED)]  # outdated

@@ -53,7 +53,7 @@ def _suited(
         taught = inputs.validate(teacher)
         # A teacher from this same run is not trained out. Unless it is ahead, it would only hold the student back.
         level = not inputs.card.trained and metric.lost(taught.score, start) <= metric.points(taught.error)
-        teacher = None if level or taught.near_chance else teacher
+        teacher = None if inputs.labelled and (level or taught.near_chance) else teacher
         steps /= max(
             1, metric.fall(taught.score, start) / _SMALL_LOSS
         )  # the more is lost, the less a high rate can break

@@ -38,10 +38,10 @@ class _RoundsCut(Cut):
     final: bool
 
     def make(self, state: State, inputs: Inputs, turn: Turn) -> tuple[nn.Module, Made]:
-        pruner, budget, load = self.pruner(state.model, inputs, turn.exporter), self.budget, 0.0
+        mixer, budget, load = self.mixer(state.model, inputs, turn.exporter), self.budget, 0.0
         if budget and not self.final:
             with suppress(NothingCutError):
-                tried = pruner.cut(self.request)
+                tried = mixer.pruner.cut(self.request)
                 cost = tried.after
                 if "bytes" in budget and budget.load(cost) <= 1:  # a cut by ratio has not measured the files
                     cost = replace(cost, bytes=turn.exporter.size(tried.model))
@@ -49,7 +49,7 @@ class _RoundsCut(Cut):
                     cost = replace(cost, latency_ms=turn.exporter.latency(tried.model))
                 load = budget.load(cost)
         request = replace(self.request, ratio=None, budget=budget) if budget and load <= 1 else self.request
-        model, made = self.make_with(pruner, request, inputs)
+        model, made = self.make_with(mixer, request, inputs)
         return model, msgspec.structs.replace(made, load=load)
 
 

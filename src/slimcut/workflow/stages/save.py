@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 import msgspec
 
 from slimcut.api import measure, save
+from slimcut.card import card_of, example_for
 from slimcut.deploy.files import write_atomically
 from slimcut.deploy.store import load
 from slimcut.progress import log
@@ -31,7 +32,7 @@ class Save(Stage):
         write_atomically(runner.folder.place(path), exporter.saved(state.model))
         if self.cuts:
             save(inputs.model, runner.folder.place(unpruned_beside(path)))
-        given, made = (evaluate(inputs.task, each, inputs.reported) for each in (inputs.model, state.model))
+        given, made = (evaluate(inputs.task, each, inputs.at(each).reported) for each in (inputs.model, state.model))
         old = {"score": given.score, "score_error": given.error, "trained": inputs.card.trained}
         new, state = {"score": made.score}, state.reported_as(made.score)
         failure = state.failure or overshoot(self.points, scores_of(given), scores_of(made), given.counts, inputs)
@@ -46,7 +47,12 @@ class Save(Stage):
                 "The model stays fp32 and trainable. `slimcut export --precision int8` writes the file that is int8."
             )
         before, after = (
-            msgspec.convert(asdict(measure(model, inputs.example[:1])) | figures, Figures)
+            msgspec.convert(
+                asdict(measure(model, example_for(card_of(model), 1)))
+                | figures
+                | {"image_size": card_of(model).image_size},
+                Figures,
+            )
             for model, figures in ((inputs.model, old), (load(runner.folder.place(path), inputs.uncut), new))
         )
         return conclude(replace(state, failure=failure), runner, [path], before=before, after=after)

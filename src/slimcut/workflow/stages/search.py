@@ -53,7 +53,7 @@ class Search(Stage):
 
     def run(self, state: State, runner: Runner) -> State:
         inputs = runner.inputs
-        state = replace(state, scored=(self.cut.pruner(state.model, inputs, runner.exporter), 0))
+        state = replace(state, scored=(self.cut.mixer(state.model, inputs, runner.exporter), 0))
         before = _watched(inputs.model if inputs.card.trained else state.model, inputs)
         best, last, trials = None, None, list[Trial]()
         phases = [(PLAIN_TRIALS, None, 0.5), (TUNED_TRIALS, self.finetune, 0.9)]
@@ -98,7 +98,9 @@ class Search(Stage):
         after, decided, show = _watched(tuned.model, inputs), len(inputs.validation), inputs.task.metric.show_points
         drop, bound = inputs.task.drop(before.rows[:decided], after.rows[:decided])
         if bound <= self.points and runner.exporter.target.precision == "int8":
-            as_file = evaluate(inputs.task, _as_int8(tuned.model, inputs, runner.exporter), inputs.validation)
+            as_file = evaluate(
+                inputs.task, _as_int8(tuned.model, inputs, runner.exporter), inputs.at(tuned.model).validation
+            )
             drop, bound = inputs.task.drop(before.rows[:decided], as_file.rows)
         given_up = _given_up(before.by_class, after.by_class, before.counts, _KEPT_IN_SEARCH, inputs)
         verdict = f"{'within' if bound <= self.points else 'over'} {self.points:g}."
@@ -140,7 +142,9 @@ def _as_int8(model: nn.Module, inputs: Inputs, exporter: Exporter) -> OnnxModel:
 
 def _watched(model: nn.Module, inputs: Inputs) -> Evaluation:
     """On the validation images, and after them on training images of any class that is too rare to show its loss."""
+    inputs = inputs.at(model)
     found, extra = inputs.validate(model), inputs.task.watched(inputs.training, inputs.validation)
+    extra = extra if inputs.labelled else extra[:0]
     rows = [evaluate(inputs.task, model, inputs.training.subset(extra)).rows] if len(extra) else []
     return replace(found, rows=torch.cat([found.rows, *rows]))
 

@@ -19,13 +19,14 @@ from slimcut.workflow.stages.conclude import conclude_with_report
 from slimcut.workflow.stages.cut import Cut
 from slimcut.workflow.stages.finetune import Finetune
 
+_FALLS = {"params": "parameters fall", "macs": "MACs fall", "latency_ms": "latency falls"}
 _LIMITS = {0.3: 2.0, 0.5: 5.0}  # by level, what a cut must lose less than: points of a share, or else percent
 
 
 def level_request(recipe: Recipe, level: float) -> Request:
     if recipe.sweep.unit == "channels":
         return recipe.prune.request(ratio=level)
-    return recipe.prune.request(budget=Budget(shares={"params": 1 - level}))
+    return recipe.prune.request(budget=Budget(shares={recipe.sweep.unit: 1 - level}))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,9 +36,9 @@ class ScoreChannels(Stage):
 
     def run(self, state: State, runner: Runner) -> State:
         log.info("Scoring the channels...")
-        start, pruner = time.monotonic(), self.cut.pruner(state.model, runner.inputs, runner.exporter)
-        pruner.scores(self.cut.request)
-        return replace(state, scored=(pruner, time.monotonic() - start))
+        start, mixer = time.monotonic(), self.cut.mixer(state.model, runner.inputs, runner.exporter)
+        mixer.pruner.scores(self.cut.request)
+        return replace(state, scored=(mixer, time.monotonic() - start))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,7 +94,7 @@ class Compare(Stage):
             )
             for row in (msgspec.structs.replace(whole, level=0, channels_removed=0), *others)
         ]
-        checks = acceptance(rows, metric)
+        checks = acceptance(rows, metric, "params" if self.unit == "channels" else self.unit)
         verdicts = {check.passed for check in checks}
         return conclude_with_report(
             *(state, runner, state.measured[-1], ["sweep.csv", "result.json", "levels"]),
@@ -107,8 +108,8 @@ class Compare(Stage):
         )
 
 
-def acceptance(rows: Sequence[Figures], metric: Metric) -> list[Check]:
-    """`rows` starts with the uncut model."""
+def acceptance(rows: Sequence[Figures], metric: Metric, key: str = "params") -> list[Check]:
+    """`rows` starts with the uncut model, and `key` is the cost that the levels lower."""
     lost = {row.level: round(100 * metric.fall(rows[0].score, row.score), 9) for row in rows}
     unit = " points" if metric.is_share else "%"
     checks = [
@@ -117,5 +118,7 @@ def acceptance(rows: Sequence[Figures], metric: Metric) -> list[Check]:
     ]
     return [
         *checks,
-        Check("parameters fall at each level", all(new.params < old.params for old, new in pairwise(rows))),
+        Check(
+            f"{_FALLS[key]} at each level", all(getattr(new, key) < getattr(old, key) for old, new in pairwise(rows))
+        ),
     ]
