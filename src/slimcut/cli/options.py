@@ -93,7 +93,7 @@ _PANELS = {
         "lr": _option(float, "Peak learning rate; in `run`, that of the first stage."),
         "finetune_lr": _option(float, "Peak learning rate of fine-tuning."),
         "batch_size": _option(int, "Images in a training step."),
-        "optimizer": _option(str, "muon, sgd or adamw."),
+        "optimizer": _option(str, "muon, sgd, adamw or muon-adamw."),
         "shrink": _option(bool, "Reach the budget while training: the default if untrained.", "--shrink/--no-shrink"),
         "l1": _option(float, "A fixed strength for the penalty on gamma, such as 1e-4.", "--l1"),
         "freeze": _option(int, "Freeze this many first conv blocks in fine-tuning."),

@@ -22,12 +22,16 @@ def random_moves(shares: torch.Tensor, shape: tuple[int, int], generator: torch.
     return ((torch.rand(reach.shape, generator=generator) * (2 * reach + 1)).floor() - reach).long()
 
 
-def zoomed(images: torch.Tensor, zoom: float, draws: torch.Tensor, mode: str) -> torch.Tensor:
-    """A window of each NCHW image, up to 1 + `zoom` times smaller or a little larger. `draws` are 3 from -1 to 1."""
-    scales = (1 + zoom) ** (0.6 * draws[:, 0] - 0.4)
+def zoomed(images: torch.Tensor, zoom: float, draws: torch.Tensor, mode: str, window: float = 1) -> torch.Tensor:
+    """A window of each NCHW image, up to 1 + `zoom` times smaller or a little larger. `draws` are 3 from -1 to 1.
+
+    With a `window` under 1 the result has that share of each side, and its scale varies to both sides of the image's.
+    """
+    scales = window * (1 + zoom) ** (0.6 * draws[:, 0] - 0.4 * (window == 1))
+    shape = [*images.shape[:2], *(round(window * side) for side in images.shape[2:])]
     centres = (1 - scales).abs()[:, None] * draws[:, 1:]
     maps = torch.cat([scales[:, None, None] * torch.eye(2, device=draws.device), centres[..., None]], 2)
-    return F.grid_sample(images, F.affine_grid(maps, list(images.shape), False), mode, "reflection", False)
+    return F.grid_sample(images, F.affine_grid(maps, shape, False), mode, "reflection", False)
 
 
 def relit(images: torch.Tensor, jitter: float, draws: torch.Tensor) -> torch.Tensor:

@@ -116,6 +116,7 @@ class Batches:
         shift: float | torch.Tensor = 0,
         zoom: float = 0,
         jitter: float = 0,
+        window: float = 1,
         *,
         seed: int | None = None,
         skip: int = 0,
@@ -139,8 +140,8 @@ class Batches:
         for indices, pixels in self._read(torch.cat(parts[at : at + size]) for at in range(0, len(parts), size)):
             own = indices.to(self.device)
             images, targets = self._split(shifted(pixels, moves[:, own], mirrored[own]), indices)
-            if zoom:
-                images = zoomed(images, zoom, draws[own, :3], "bilinear")
+            if zoom or window < 1:
+                images = zoomed(images, zoom, draws[own, :3], "bilinear", window)
             if zoom and self.images.masks:
                 targets = zoomed(targets[:, None].float(), zoom, draws[own, :3], "nearest")[:, 0].long()
             images = relit(images, jitter, draws[own, 3:]) if jitter else images

@@ -135,7 +135,7 @@ class _Loop:
                 flip, shift = self._augmentations(at_start=not skip)
                 self._model.train()
                 for images, targets in self._data.shuffled(
-                    *(schedule.batch_size, flip, shift, schedule.zoom, schedule.jitter),
+                    *(schedule.batch_size, flip, shift, schedule.zoom, schedule.jitter, schedule.window),
                     seed=self._seed("epoch", epoch),
                     skip=skip,
                     part=(team.rank, team.size),

@@ -1,4 +1,4 @@
-"""A schedule's optimisers: SGD, AdamW, or Muon (Jordan et al., 2024) for the convolutions with SGD for the rest."""
+"""A schedule's optimisers: SGD, AdamW, or Muon (Jordan et al., 2024) for the convolutions with either for the rest."""
 
 import math
 from collections import defaultdict
@@ -16,6 +16,7 @@ from slimcut.training.replaying import Replayed
 from slimcut.training.schedule import Schedule
 
 _MUON_RATE = 0.2  # of the schedule's, which is in SGD's terms
+_RELATIVE_RATE = 5.0  # of AdamW's, as a share of the typical singular value
 _QUINTIC = 3.4445, -4.775, 2.0315  # steep at 0, and keeps singular values near 1 once they get there
 _ITERATIONS = 3
 _MOST_ROWS = 192  # a larger matrix is treated in blocks, or this would cost a fifth of a wide network's step
@@ -60,11 +61,16 @@ def orthogonalise(matrices: Sequence[torch.Tensor]) -> None:
 
 
 class Muon(Optimizer):
-    """`lr` and `weight_decay` are in SGD's terms: the same values shrink the weights at the same pace."""
+    """`lr` and `weight_decay` are in SGD's terms: the same values shrink the weights at the same pace.
 
-    def __init__(self, weights: Iterable[torch.Tensor], lr: float, momentum: float, weight_decay: float) -> None:
+    If it is `relative`, they are in AdamW's, and a step is in proportion to the weight's own singular values.
+    """
+
+    def __init__(
+        self, weights: Iterable[torch.Tensor], lr: float, momentum: float, weight_decay: float, relative: bool = False
+    ) -> None:
         super().__init__(weights, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self._update = Replayed(self._updated)
+        self._update, self._relative = Replayed(self._updated), relative
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
@@ -84,10 +90,16 @@ class Muon(Optimizer):
         ahead = (each.grad.lerp(mean, momentum) for each, mean in zip(weights, means, strict=True))
         updates = [each.movedim(1, -1).contiguous() for each in ahead]  # which takes no copy in channels_last
         orthogonalise([each.flatten(1) for each in updates])
-        stays = (1 - rate * (group["weight_decay"] / (1 - momentum))).clamp_min(0)
+        stays = (1 - rate * (group["weight_decay"] / (1 if self._relative else 1 - momentum))).clamp_min(0)
         for weight, update in zip(weights, updates, strict=True):
-            tall = max(1, len(weight) / weight[0].numel()) ** 0.5
-            weight.mul_(stays).addcmul_(update.movedim(-1, 1), rate, value=-_MUON_RATE * tall)
+            rows, columns = len(weight), weight[0].numel()
+            step = rate * weight.norm() if self._relative else rate
+            factor = (
+                _RELATIVE_RATE / min(rows, columns) ** 0.5
+                if self._relative
+                else _MUON_RATE * max(1, rows / columns) ** 0.5
+            )
+            weight.mul_(stays).addcmul_(update.movedim(-1, 1), step, value=-factor)
 
 
 def optimisers_for(model: nn.Module, schedule: Schedule) -> list[Optimizer]:
@@ -97,15 +109,19 @@ def optimisers_for(model: nn.Module, schedule: Schedule) -> list[Optimizer]:
         raise SlimcutError("Every parameter of the model is frozen, so there is nothing to train.")
     in_norms = {each for norm in batch_norms(model) for each in norm.parameters(recurse=False)}
     dense = (each for each in model.modules() if isinstance(each, Conv) and each.groups == 1 and not each.transposed)
-    kernels = {each.weight for each in dense if schedule.optimizer == "muon"}
+    kernels = {each.weight for each in dense if schedule.optimizer.startswith("muon")}
     groups: list[dict[str, Any]] = [
         {"params": [each for each in trainable if each not in in_norms and each not in kernels]},
         {"params": [each for each in trainable if each in in_norms], "weight_decay": 0.0},
     ]
     rate, momentum, decay = schedule.lr, schedule.momentum, schedule.weight_decay
-    if schedule.optimizer == "adamw":
-        return [AdamW(groups, rate, (momentum, 0.999), weight_decay=decay, foreach=True)]
-    plain = SGD(groups, rate, momentum, weight_decay=decay, nesterov=schedule.nesterov and momentum > 0, foreach=True)
+    plain: Optimizer
+    if adapts := schedule.optimizer.endswith("adamw"):
+        plain = AdamW(groups, rate, (momentum, 0.999), weight_decay=decay, foreach=True)
+    else:
+        plain = SGD(
+            groups, rate, momentum, weight_decay=decay, nesterov=schedule.nesterov and momentum > 0, foreach=True
+        )
     matrices = [each for each in trainable if each in kernels]
-    optimisers = [plain, Muon(matrices, rate, momentum, decay)] if matrices else [plain]
+    optimisers = [plain, Muon(matrices, rate, momentum, decay, adapts)] if matrices else [plain]
     return [each for each in optimisers if any(group["params"] for group in each.param_groups)]

@@ -18,7 +18,7 @@ class Schedule:
     max_epochs: int  # how far a time limit may stretch the stage
     batch_size: int
     fewest_steps: int  # a stage that would have fewer takes smaller batches
-    optimizer: Literal["auto", "sgd", "adamw", "muon"]
+    optimizer: Literal["auto", "sgd", "adamw", "muon", "muon-adamw"]
     lr: float
     momentum: float
     nesterov: bool
@@ -37,6 +37,7 @@ class Schedule:
     freeze: int  # conv blocks
     distill: float | Literal["auto"]  # the share of the loss that comes from the teacher, if there is one
     full_rate_steps: int  # a stage of fewer steps runs at a lower rate; 0 turns this off
+    window: float = 1.0  # the share of each side that a step sees, at the same scale
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -47,6 +48,8 @@ class Schedule:
                 raise SlimcutError(f"{name} must be under {0.5 if name == 'shift' else 1}, not {getattr(self, name)}.")
         if self.distill != "auto" and self.distill > 1:
             raise SlimcutError(f"distill is a share from 0 to 1, not {self.distill}.")
+        if not 0 < self.window <= 1:
+            raise SlimcutError(f"window is a share above 0 and up to 1, not {self.window}.")
         if self.batch_size < 2 or not self.lr:
             raise SlimcutError("batch_size must be at least 2, for BatchNorm, and lr must be above 0.")
 

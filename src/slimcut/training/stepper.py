@@ -1,5 +1,6 @@
 """One step of training, on one device or on each of a team's."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from itertools import islice
@@ -10,11 +11,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from slimcut.data.batches import Batches
-from slimcut.devices import own_chance
+from slimcut.devices import cpu_has, own_chance
 from slimcut.graph._dispatch import BatchNorm
 from slimcut.graph.activation import final_activation
 from slimcut.graph.example import tensors_in
+from slimcut.graph.layers import layer_call, macs_of
 from slimcut.graph.layout import set_format, use_fast_format
+from slimcut.graph.record import record_eval
 from slimcut.graph.state import batch_norms
 from slimcut.tasks import Task
 from slimcut.training.distillation import Teacher
@@ -31,6 +34,7 @@ _TEACHER_BATCHES = 4  # on which its feature maps are matched to the student's
 _MOST_GRADIENT = 10.0
 _MEMORIES, _MOST_MOMENTUM = 20, 0.3  # how often in a stage BatchNorm's running statistics are renewed
 STEADY_STEPS = 200  # from here on, that leaves the usual momentum as it is
+_LARGE, _DENSE = 96 * 96, 250  # pixels; MACs for each value that a layer gives
 _HELD = (int, float, torch.Tensor)
 
 
@@ -41,14 +45,28 @@ def half_type(device: torch.device) -> torch.dtype | None:
     return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
 
 
+def _gains_by_bfloat16(model: nn.Module, example: torch.Tensor) -> bool:
+    """On a CPU that has it, if the time goes to multiplications and not to moving feature maps."""
+    layers = [op for op in record_eval(model, example).ops if layer_call(op)]
+    values = sum(math.prod(op.outputs[0].shape) for op in layers)
+    return cpu_has("avx512_bf16") and example[0, 0].numel() >= _LARGE and sum(map(macs_of, layers)) > _DENSE * values
+
+
 class Stepper:
     """A model in training: its optimisers, its frozen layers and its teacher."""
 
     def __init__(
-        self, model: nn.Module, task: Task, schedule: Schedule, frozen: set[str], example: torch.Tensor, team: Team
+        self,
+        model: nn.Module,
+        task: Task,
+        schedule: Schedule,
+        frozen: set[str],
+        example: torch.Tensor,
+        team: Team,
+        teacher: Teacher | None,
     ) -> None:
         self.model, self.task, self.schedule, self.example = model, task, schedule, example
-        self.teacher: Teacher | None = None
+        self.teacher = teacher
         self._frozen_norms = [
             module
             for name, module in model.named_modules()
@@ -60,6 +78,8 @@ class Stepper:
         self.optimisers = optimisers_for(model, schedule)
         self.wrapped = DistributedDataParallel(model, find_unused_parameters=True) if team.size > 1 else model
         self._half = half_type(example.device)
+        if example.is_cpu and teacher and schedule.distill == 1 and _gains_by_bfloat16(model, example):
+            self._half = torch.bfloat16
         self._scaler = torch.GradScaler(example.device.type, enabled=self._half == torch.float16)
         self._parameters, self.passes = list(model.parameters()), Replayed(self._differentiate, self._numbers)
 
@@ -164,9 +184,7 @@ def stepping(
             if unpruned is not None and schedule.distill:
                 batches = islice(data.shuffled(schedule.batch_size, seed=0), _TEACHER_BATCHES)
                 teacher = Teacher(unpruned, model, task, [images for images, _ in batches])
-            stepper = Stepper(model, task, schedule, frozen, example, team)
-            stepper.teacher = teacher
-            yield stepper
+            yield Stepper(model, task, schedule, frozen, example, team, teacher)
     finally:
         for norm, momentum in momenta:
             norm.momentum = momentum

@@ -19,13 +19,14 @@ from slimcut.workflow.settings import LEVELS, SELECTORS, Pruning, Recipe, Sweep
 SHIPPED = ("default", "vgg-cifar10", "resnet18-imagenet100", "demo")
 _ONE_OF = {"prune": (*SELECTORS, "max_drop"), "sweep": tuple(LEVELS)}
 _TABLES = ("train", "prune", "finetune", "sweep", "deploy")
-_DISTILLING: dict[str, Any] = {"distill": 0, "full_rate_steps": 0}
+_DISTILLING: dict[str, Any] = {"distill": 0, "full_rate_steps": 0, "window": 1.0}
 _SHARED = {"epochs", "max_epochs", "batch_size", "fewest_steps", "optimizer", "flip", "shift", "zoom", "jitter"}
 _STAGED = {  # keys that mean something only where sparse training, the cut and fine-tuning are apart
     "train": {"l1", "l1_after"},
     "prune": {"criterion", "recovery", "calibration"},
     "finetune": get_type_hints(Schedule).keys() - _SHARED,
 }
+_ADAMW = ("adamw", "muon-adamw")
 _ADAMW_RATE, _ADAMW_DECAY = 0.03, 0.05  # its rate as a share of SGD's, and its weight decay
 
 Settings = Mapping[str, Any]
@@ -37,7 +38,7 @@ _KEYS = {
     "prune": get_type_hints(Pruning),
     "sweep": get_type_hints(Sweep),
     "deploy": get_type_hints(Target),
-    "finetune": {key: kind for key, kind in get_type_hints(Schedule).items() if not key.startswith("l1")},
+    "finetune": {key: kind for key, kind in get_type_hints(Schedule).items() if not key.startswith(("l1", "window"))},
 }
 
 
@@ -105,7 +106,7 @@ def _overlay(base: Settings, top: Settings) -> dict[str, Any]:
             under["full_rate_steps"] = 0
         if "batch_size" in over:  # and so is a batch size
             under["fewest_steps"] = 0
-        if over.get("optimizer") == "adamw" != under.get("optimizer"):
+        if over.get("optimizer") in _ADAMW and under.get("optimizer") not in _ADAMW:
             under |= {"lr": under["lr"] * _ADAMW_RATE, "weight_decay": _ADAMW_DECAY}
         if "rounds" in over:
             under = {key: value for key, value in under.items() if key not in ("ratio", "threshold")}
