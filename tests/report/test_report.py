@@ -103,10 +103,10 @@ def test_names_stay_text_and_large_runs_stay_readable(browser, cli, out, classes
     page = opened(browser, out, width=420 if classes == 7 else 1100)
     assert page.locator("script, img:not([src^='data:'])").count() == 0
     assert page.inner_text("pre") == "slimcut run 'a b; $(x)'"
-    cells = page.locator("td.text")
+    cells = page.locator("table:not(#ways) td.text")
     assert cells.count() == classes
     assert cells.all_inner_texts()[:7] == NAMES
-    assert page.locator("td.text:visible").count() <= 20
+    assert page.locator("table:not(#ways) td.text:visible").count() <= 20
     boxes = [cells.nth(row).bounding_box() for row in (0, 1)]
     cat, dog = (page.screenshot(full_page=True, clip={**box, "width": 30, "height": 24}) for box in boxes)
     assert cat != dog  # without a font, both would be the same empty box

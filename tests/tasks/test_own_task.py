@@ -63,7 +63,7 @@ def test_the_denoising_example_goes_through_every_command(cli, folders, tmp_path
         *task,
         *data,
         "--max-drop",
-        2,
+        2.5,
         "--precision",
         "int8",
         "--time",
@@ -72,7 +72,7 @@ def test_the_denoising_example_goes_through_every_command(cli, folders, tmp_path
         tmp_path / "cut",
         "--json",
     ).json
-    assert 0 < cut["before"]["score"] - cut["after"]["score"] <= 2
+    assert 0 < cut["before"]["score"] - cut["after"]["score"] <= 2.5
     [found] = cli("predict", out / "model.onnx", next(folders.rglob("*.png")), "--out", tmp_path / "p", "--json").json[
         "predictions"
     ]

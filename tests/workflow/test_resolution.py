@@ -117,7 +117,7 @@ def test_a_smaller_input_shows_what_the_original_saw(resize, sides):
     card = Card(image_size=64, crop=0.8, resize=resize, mean=(0, 0, 0), interpolation="bicubic")
     ramp = Image.merge("RGB", [Image.linear_gradient("L").rotate(turn) for turn in (0, 90, 180)]).resize(sides)
     wanted = np.array(Image.fromarray(fitted(ramp, card)).resize((32, 32)), float)
-    assert np.quantile(np.abs(fitted(ramp, card.shrunk((64, 64), (32, 32))) - wanted), 0.75) <= 8  # a pixel's worth of the ramp
+    assert np.quantile(np.abs(fitted(ramp, card.shrunk((64, 64), (32, 32))) - wanted), 0.75) <= 8
     assert sides != (64, 64) or np.quantile(np.abs(fitted(ramp, replace(card, image_size=32)) - wanted), 0.75) > 12
 
 

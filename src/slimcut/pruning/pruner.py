@@ -36,7 +36,7 @@ from slimcut.pruning.select.selectors import protected
 from slimcut.pruning.verify.analysis import Analysis
 from slimcut.result import Mix, Way
 
-MISSED = "No cut lands closer to"
+MISSED, PROTECT = "No cut lands closer to", "Protect it if accuracy suffers."
 _COLLAPSE = 0.9
 _FEW = 3  # channels that no layer reads: likely an image or a number on its way out
 
@@ -258,7 +258,7 @@ class Pruner:
 
         widths = {name: (len(ids), int(keep[ids].sum())) for name, ids in graph.layers.items()}
         warnings = [
-            f"{name} loses over {_COLLAPSE:.0%} of its channels: {new} of {old} remain. Protect it if accuracy suffers."
+            f"{name} loses over {_COLLAPSE:.0%} of its channels: {new} of {old} remain. {PROTECT}"
             for name, (old, new) in widths.items()
             if old - new > _COLLAPSE * old and name in graph.producers
         ]

@@ -9,6 +9,7 @@ from torch import nn
 
 from slimcut.card import card_of, example_for
 from slimcut.data.batches import Batch, Batches
+from slimcut.graph.example import beside
 from slimcut.graph.layout import fast_copy
 from slimcut.tasks.base import Predict, Task
 
@@ -57,4 +58,4 @@ def evaluate(task: Task, model: Predict, images: Batches, batches: Iterable[Batc
 
 def predictor(model: nn.Module, device: torch.device) -> Predict:
     """A fast copy on the device."""
-    return fast_copy(model, example_for(card_of(model))).to(device).__call__
+    return fast_copy(model, beside(model, example_for(card_of(model)))).to(device).__call__

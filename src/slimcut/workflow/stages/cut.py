@@ -13,7 +13,7 @@ from slimcut.graph.state import copy_with
 from slimcut.progress import log, progress_bar
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.mixer import Mixer
-from slimcut.pruning.pruner import Pruner
+from slimcut.pruning.pruner import PROTECT, Pruner
 from slimcut.pruning.request import CHANNELS, Request
 from slimcut.result import Details, Kind
 from slimcut.units import format_count, format_duration
@@ -22,6 +22,7 @@ from slimcut.workflow.measuring import lowered
 from slimcut.workflow.rundir.records import Made
 from slimcut.workflow.runner import Runner, State, Step, Turn
 
+_HARMLESS = 0.005  # of the score
 _JUDGED = 0.25  # validation images on which mixes are compared, as a share of the calibration images
 
 
@@ -70,8 +71,11 @@ class Cut(Step):
             ways=list(result.ways),
             mixes=list(result.mixes),
         )
-        score = plain if result.recovery == "none" else None
-        return result.model.cpu(), Made(details, score, list(result.warnings), result.plan.to_json())
+        model, warnings = result.model.cpu(), list(result.warnings)
+        if narrow := [each for each in warnings if each.endswith(PROTECT)]:
+            harmless = metric.fall(*(inputs.validate(each).score for each in (mixer.pruner.model, model))) < _HARMLESS
+            warnings = [each for each in warnings if not (harmless and each in narrow)]
+        return model, Made(details, plain if result.recovery == "none" else None, warnings, result.plan.to_json())
 
     def run(self, state: State, runner: Runner, later: float = 0) -> State:
         try:
