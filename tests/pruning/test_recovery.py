@@ -95,6 +95,41 @@ def test_moments_in_weighted_pieces_give_the_least_squares_fit():
     torch.testing.assert_close(inputs.mean(0) @ matrix.T + intercept, targets.mean(0), atol=1e-3, rtol=0)
 
 
+def test_a_second_solution_is_the_change_that_more_rows_make():
+    inputs, targets, prior = torch.randn(1, 400, 5), torch.randn(1, 400, 2), torch.randn(1, 2, 5)
+    whole, stepwise = Moments(), Moments()
+    whole.add(inputs.clone(), targets)
+    stepwise.add(inputs[:, :100].clone(), targets[:, :100])
+    matrix, intercept = stepwise.solve(prior)
+    stepwise.add(inputs[:, 100:].clone(), targets[:, 100:] - inputs[:, 100:] @ matrix.mT - intercept)
+    change, shift = stepwise.solve(prior - matrix)
+    torch.testing.assert_close((matrix + change, intercept + shift), whole.solve(prior))
+
+
+def test_sums_in_8_bits_give_the_fit_of_float32(monkeypatch):
+    inputs = (torch.randn(1, 4000, 60) @ torch.randn(60, 800) / 8 + torch.randn(1, 4000, 800)).relu() * torch.rand(800)
+    targets, fits = inputs @ torch.randn(800, 3) + torch.randn(1, 4000, 3), []
+    for has_them in (True, False):
+        monkeypatch.setattr("slimcut.pruning.linear.moments.cpu_has", lambda _, answer=has_them: answer)
+        (moments := Moments()).add(inputs.clone(), targets)
+        fits.append(inputs @ moments.solve(torch.zeros(1, 3, 800))[0].mT)
+    assert 0 < (fits[0] - fits[1]).std() < 0.01 * fits[1].std()
+
+
+@pytest.mark.parametrize("offset", [0, 300], ids=["bears it", "does not"])
+def test_bfloat16_is_used_only_by_a_model_that_bears_it_and_refits_as_well(monkeypatch, offset):
+    data = pictures(400)
+    model = enliven(chain(block(16, 16), nn.Conv2d(16, 16, 1), nn.BatchNorm2d(16), width=16), data)
+    model.layers[1].bias.data += offset
+    model.layers[2].running_mean += offset
+    usual = slimcut.prune(model, EXAMPLE, ratio=0.5, data=data).model
+    monkeypatch.setattr("slimcut.pruning.calibration.cpu_has", lambda _: True)
+    monkeypatch.setattr("slimcut.pruning.calibration._LONG", 0)
+    quick, unseen = slimcut.prune(model, EXAMPLE, ratio=0.5, data=data).model, pictures(64)
+    assert torch.equal(quick(unseen), usual(unseen)) == bool(offset)
+    assert error(quick, model, unseen) < 1.2 * error(usual, model, unseen)
+
+
 def test_the_surgeons_errors_add_up_to_those_of_a_real_refit():
     inputs = torch.randn(500, 60, dtype=torch.float64) @ torch.randn(60, 60, dtype=torch.float64)
     weights = torch.randn(60, 4, dtype=torch.float64) * (1.5 ** torch.randperm(30)).repeat_interleave(2)[:, None]

@@ -13,7 +13,7 @@ import slimcut
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.request import Request
 from slimcut.training.loop import Course
-from slimcut.training.optimisers import orthogonalise
+from slimcut.training.optimisers import Muon, orthogonalise
 from slimcut.training.shrinking import Goal
 from slimcut.training.small_maps import SmallMaps, convolve
 from slimcut.workflow.recipe import load_recipe
@@ -179,3 +179,15 @@ def test_distilling_faint_feature_maps_does_not_diverge(data):
 def test_divergence_stops_with_its_cause(data):
     with pytest.raises(slimcut.SlimcutError, match="learning rate"):
         trained(slimcut.create_model("vgg:4"), data, epochs=3, batch_size=8, lr=1e30)
+
+
+def test_a_relative_step_of_muon_follows_the_size_of_each_weight():
+    gradient, steps = torch.randn(8, 4, 3, 3), []
+    start = torch.randn(8, 4, 3, 3)
+    for scale in (1, 100):
+        weight = torch.nn.Parameter(scale * start)
+        weight.grad = gradient / scale
+        Muon([weight], 1e-3, 0.9, 0, relative=True).step()
+        steps.append(weight.detach() / scale - start)
+    torch.testing.assert_close(*steps, atol=1e-5, rtol=0)
+    assert 0.003 < steps[0].norm() / start.norm() < 0.006

@@ -2,9 +2,15 @@
 
 import shutil
 
+import numpy as np
 import pytest
+import torch
+from PIL import Image
 
+import slimcut
+from slimcut.training.stepper import Stepper
 from tests.conftest import SMALL
+from tests.oracles import enliven
 from tests.shapes import VOID, write_masks
 
 TUNED = ("--max-params", "30%", "--finetune-epochs", 8, "--batch-size", 16)
@@ -70,3 +76,20 @@ def test_what_needs_labels_says_so(cli, trained_file, flat, tmp_path):
         ("eval", trained_file),
     ):
         assert "holds no class folders" in cli(*command, "--data", flat, status=2).stderr
+
+
+def test_one_image_a_class_is_learnt_from_the_teacher_alone_in_windows(cli, tmp_path, monkeypatch):
+    rng, model = np.random.default_rng(0), enliven(slimcut.create_model("vgg:4,M,M,M,16"), torch.randn(8, 3, 32, 32))
+    for path in (tmp_path / "data" / split / name for split in ("train", "val") for name in "abcdefghij"):
+        path.mkdir(parents=True)
+        Image.fromarray(rng.integers(256, size=(4, 4, 3), dtype=np.uint8)).resize((224, 224)).save(path / "0.png")
+    teacher, student = tmp_path / "teacher.safetensors", tmp_path / "student.safetensors"
+    for each, path in ((model, teacher), (slimcut.prune(model, torch.randn(1, 3, 32, 32), ratio=0.3).model, student)):
+        slimcut.save(each, path, image_size=224)
+    step, seen = Stepper.step, []
+    monkeypatch.setattr(Stepper, "step", lambda self, x, *rest: seen.append((x.shape[2], self)) or step(self, x, *rest))
+    options = ("--teacher", teacher, "--epochs", 30, "--out", tmp_path / "out", "--json")
+    [stage] = cli("finetune", student, "--data", tmp_path / "data", *options).json["stages"]
+    assert (seen[-1][0], seen[-1][1].schedule.distill, stage["distilled"]) == (160, 1, True)
+    assert stage["epochs"][-1]["train_score"] is None
+    assert all(np.isfinite(epoch["loss"]) for epoch in stage["epochs"])

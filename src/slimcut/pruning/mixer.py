@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from slimcut.card import card_of
@@ -33,7 +34,8 @@ from slimcut.pruning.verify.blocks import removable_blocks, runs_without, withou
 from slimcut.result import Mix, Way
 from slimcut.units import format_image_size
 
-MOST_TRIED = 3
+_MOST_TRIED = 3  # and after those a size that needs no cut, whose harm is no prediction
+_SHIFT = 1 / 56  # of the side
 _MENDED = 0.65  # the share of a removed block's harm that is left after a refit
 _BLOCK_SAMPLES, _FEWEST_SAMPLES = 0.25, 16  # of the calibration samples, shared among all blocks; for each
 _TIME_EXPONENT = 0.9  # time falls more slowly than the MACs do
@@ -108,7 +110,17 @@ class Mixer:
         return [data.run(model, resized(each, size) if size else each) for each in tracked(data.judged, "comparing")]
 
     def _harm(self, model: nn.Module, size: Size | None) -> float:
-        return self.pruner.calibration.distance.between(self._wanted, self._outputs(model, size))
+        harm = self.pruner.calibration.distance.between(self._wanted, self._outputs(model, size))
+        return max(harm - self._noise, harm / 2) if size else harm
+
+    @cached_property
+    def _noise(self) -> float:
+        """How far a shift of the image moves class scores. Any new view does that much, and it costs no accuracy."""
+        data, steps = self.pruner.calibration, max(1, round(_SHIFT * self.pruner.example.shape[-1]))
+        if not all(each.ndim == 2 for each in self._wanted[0]):
+            return 0
+        moved = (F.pad(each[..., steps:, steps:], (0, steps, 0, steps), "replicate") for each in data.judged)
+        return data.distance.between(self._wanted, [data.run(self._fast, each) for each in moved])
 
     def _options(self, request: Request, ways: Sequence[str], size: Size | None) -> Iterator[_Option]:
         blocks = {each: self._block_harms[each] for each in self._open_blocks(request, ways)}
@@ -156,13 +168,14 @@ class Mixer:
             return self._described(pruner.prune(request), options[0], request, {})
         best: tuple[_Option, PruneResult] | None = None
         worth = 1.0
-        while len(tried) < MOST_TRIED:
+        while True:
             least = min(tried.values(), default=math.inf)
             while sizes and (tried or not options):  # down to where the size alone is enough, or does too much harm
                 options += (found := list(self._options(request, ways, size := sizes.pop(0))))
                 if self._size_harms[size] > least or any(not each.of_cut and not each.blocks for each in found):
                     sizes.clear()
-            if not (hopeful := [each for each in options if each.harm(worth) < _WORTH_TRYING * least]):
+            left = options if len(tried) < _MOST_TRIED else [each for each in options if not each.of_cut]
+            if not (hopeful := [each for each in left if each.harm(worth) < _WORTH_TRYING * least]):
                 break
             option = min(hopeful, key=lambda each: each.harm(worth) if tried or each.size or each.blocks else -1)
             options.remove(option)
@@ -171,7 +184,8 @@ class Mixer:
                 tried[option] = harm = self._harm(fast_copy(result.model, result.example), option.size)
                 log.info(f"With {_in_words(option)}, the outputs move by {harm:.3g}.")
                 best = best if harm >= least and best else (option, result)
-                worth = harm / option.of_cut if len(tried) == 1 and option.of_cut and not option.size else worth
+                if option.of_cut:  # after the first, a mix can only show that predictions are too hopeful
+                    worth = max(worth * (len(tried) > 1), (harm - option.of_size) / option.of_cut)
         if best is None:  # the deepest mix either fits after all, or says how far it gets
             deepest = _Option(
                 min(self._sizes, default=None) if faster else None, tuple(self._open_blocks(request, ways)), 0, 0
