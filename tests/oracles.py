@@ -8,7 +8,9 @@ from torch import nn
 import slimcut
 from slimcut.graph.example import call, tensors_in
 from slimcut.graph.state import batch_norms
+from slimcut.graph.weight_norms import without_weight_norms
 from slimcut.pruning.cut import cut
+from tests.absent import Absent
 
 
 def outputs(model, example):
@@ -30,6 +32,12 @@ def enliven(model, example):
             if norm.affine:
                 norm.weight.uniform_(0.5, 1.5)
                 norm.bias.uniform_(0, 0.5)
+        if any(isinstance(each, nn.LayerNorm | nn.GroupNorm) for each in model.modules()):
+            for name, each in model.named_parameters():  # they start with even attention and silent branches
+                if each.ndim == 2 and name.endswith("weight"):
+                    each.normal_(0, each.shape[1] ** -0.5)
+                elif each.numel() > 1 and each.std() == 0:
+                    each.uniform_(*((-0.2, 0.2) if "bias" in name else (0.3, 1)))
         call(model.train(), example)
         for norm in batch_norms(model):
             norm.momentum = 0.1
@@ -58,7 +66,7 @@ def with_consumers_zeroed(model, result):
         else:
             continue
         if columns := result.plan.axis(names.get(id(layer.weight)), axis):
-            mask = torch.from_numpy(columns.mask).view(-1, *[1] * trailing)
+            mask = torch.from_numpy(columns.mask).to(layer.weight.device).view(-1, *[1] * trailing)
             layer.register_forward_pre_hook(lambda _, args, mask=mask: args[0] * mask)
     return masked
 
@@ -67,7 +75,10 @@ def assert_cut_is_right(model, example, result, fresh, folder, tolerance=1e-4):
     """It equals the masked original, trains a step, and reloads to the same outputs."""
     assert type(result.model) is type(model)
     assert result.after.params == sum(each.numel() for each in result.model.parameters()) < result.before.params
-    assert_same_outputs(cut(model, result.plan), with_consumers_zeroed(model, result), example, tolerance)
+    plain, blends = without_weight_norms(model), len(result.graph.blended) or result.graph.heads
+    blends = blends or any(isinstance(each, nn.RNNBase) for each in model.modules())
+    reference = Absent(plain, result.plan) if blends else with_consumers_zeroed(plain, result)
+    assert_same_outputs(cut(model, result.plan), reference, example, tolerance)
     assert [each.shape for each in outputs(result.model, example)] == [each.shape for each in outputs(model, example)]
 
     before = copy.deepcopy(result.model.state_dict())

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import parametrizations
+from torchvision.ops import DeformConv2d
 
 
 def block(inputs, outputs, kernel=3, groups=1, norm=nn.BatchNorm2d):
@@ -131,6 +133,19 @@ def unpool(m, x):
     return F.max_unpool2d(m.a(pooled), indices, 2)
 
 
+def cbam(m, x):
+    return x * m.a(torch.cat([x.mean(1, keepdim=True), x.max(1, keepdim=True)[0]], 1)).sigmoid()
+
+
+def with_embedding(m, x):
+    return x + m.a(torch.arange(8)).T[:, :, None]
+
+
+def recurrent(m, x):
+    """Each column is one step, as in a text recogniser."""
+    return m.a(x.permute(0, 3, 1, 2).flatten(2))[0].transpose(1, 2)[:, :, None]
+
+
 def swap(parts):
     return torch.cat(parts[::-1], 1)
 
@@ -149,6 +164,10 @@ class Pattern:
 
 def body(function, width=16, **layers):
     return lambda: Net(function, width, **{name: make() for name, make in layers.items()})
+
+
+def on_nhwc(function, **layers):
+    return body(lambda m, x: function(m, x.permute(0, 2, 3, 1)).permute(0, 3, 1, 2), **layers)
 
 
 PATTERNS = {
@@ -227,15 +246,44 @@ PATTERNS = {
     "roll": Pattern(body(lambda m, x: x.roll(1, 1)), 0, "roll"),
     "spatial roll": Pattern(body(lambda m, x: x.roll(1, 2))),
     "no rule": Pattern(body(lambda m, x: torch.fft.fft(x, dim=1).real), 0, "fft"),
-    "mean over channels": Pattern(body(lambda m, x: x - x.mean(1, keepdim=True)), 0, "mean"),
+    "mean over channels": Pattern(body(lambda m, x: x - x.mean(1, keepdim=True))),
+    "cbam": Pattern(body(cbam, a=lambda: nn.Conv2d(2, 1, 3, padding=1))),
+    "index of the largest channel": Pattern(body(lambda m, x: x * x.max(1, keepdim=True)[1]), 0, "max"),
+    "softmax over channels": Pattern(body(lambda m, x: x.softmax(1)), 0, "softmax"),
+    "l2 normalisation": Pattern(body(lambda m, x: F.normalize(x))),
+    "l2 normalisation on nhwc": Pattern(on_nhwc(lambda m, x: F.normalize(x, dim=-1))),
+    "layer norm": Pattern(on_nhwc(lambda m, x: m.a(x), a=lambda: nn.LayerNorm(16))),
+    "layer norm without affine": Pattern(
+        on_nhwc(lambda m, x: m.a(x), a=lambda: nn.LayerNorm(16, elementwise_affine=False))
+    ),
+    "layer norm of a whole map": Pattern(lambda: chain(nn.LayerNorm((16, 8, 8)), width=16)),
+    "layer norm of each row": Pattern(lambda: chain(nn.LayerNorm(8), width=16)),
+    "layer norm by hand": Pattern(body(lambda m, x: (x - x.mean(1, True)) / (x.var(1, keepdim=True) + 1e-3).sqrt())),
+    "rms norm": Pattern(on_nhwc(lambda m, x: m.a(x), a=lambda: nn.RMSNorm(16, 1e-5))),
+    "embedding": Pattern(body(with_embedding, a=lambda: nn.Embedding(8, 16))),
+    "deformable conv": Pattern(
+        body(
+            lambda m, x: m.b(x, m.a(x)), 8, a=lambda: nn.Conv2d(16, 36, 1), b=lambda: DeformConv2d(16, 8, 3, padding=1)
+        )
+    ),
+    "lstm": Pattern(body(recurrent, 12, a=lambda: nn.LSTM(16 * 8, 6, 2, batch_first=True, bidirectional=True))),
+    "gru": Pattern(body(recurrent, 12, a=lambda: nn.GRU(16 * 8, 12, batch_first=True))),
     "scaled by its width": Pattern(body(lambda m, x: x / x.shape[1]), 0, "div"),
     "scaled by an earlier width": Pattern(body(lambda m, x: m.a(x) / x.shape[1], 8, a=lambda: block(16, 8)), 0, "div"),
     "assertion on the width": Pattern(body(lambda m, x: torch._assert(x.shape[1] == 16, "16") or x), 0, "convolution"),
     "branch on the width": Pattern(body(lambda m, x: x.tanh() if x.shape[1] == 16 else x.sin()), 0, "tanh"),
-    "group norm": Pattern(lambda: chain(nn.GroupNorm(2, 16), width=16), 0, "native_group_norm"),
+    "group norm": Pattern(lambda: chain(nn.GroupNorm(2, 16), width=16)),
+    "group norm of single channels": Pattern(lambda: chain(nn.GroupNorm(16, 16), width=16)),
     "instance norm": Pattern(lambda: chain(nn.InstanceNorm2d(16, affine=True), nn.BatchNorm2d(16), width=16)),
-    "weight norm": Pattern(
-        lambda: chain(nn.utils.parametrizations.weight_norm(nn.Conv2d(16, 8, 1)), width=8), 0, "conv"
+    "weight norm": Pattern(lambda: chain(parametrizations.weight_norm(nn.Conv2d(16, 8, 1)), width=8)),
+    "spectral norm": Pattern(lambda: chain(parametrizations.spectral_norm(nn.Conv2d(16, 8, 1)), width=8)),
+    "spectral norm as a hook": Pattern(lambda: chain(nn.utils.spectral_norm(nn.Conv2d(16, 8, 1)), width=8)),
+    "standardised weight": Pattern(
+        body(
+            lambda m, x: F.conv2d(x, m.kernel / m.kernel.std()), kernel=lambda: nn.Parameter(torch.randn(16, 16, 1, 1))
+        ),
+        0,
+        "conv",
     ),
     "dropout": Pattern(lambda: chain(nn.Dropout2d(0.3), nn.Dropout(0.3), width=16)),
     "1d": Pattern(lambda: other_dimensions(nn.Conv1d, nn.BatchNorm1d, nn.MaxPool1d), None, shapes=[(2, 3, 12)]),

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -16,8 +17,9 @@ from tests.patterns import PATTERNS, block
 def planned(model, example):
     result = slimcut.prune(model, example, ratio=0.5, scope="layer")
     plan = replace(result.plan, biases=())
-    assert check_plan(model, example, plan, result.graph.traces) is None
-    return plan, result.graph.traces
+    proof = result.graph, np.ones_like(result.graph.pinned)  # no operation here blends channels
+    assert check_plan(model, example, plan, *proof) is None
+    return plan, proof
 
 
 def scrambled(plan, name, axis):
@@ -34,38 +36,38 @@ def scrambled(plan, name, axis):
 )
 def test_two_swapped_channels_are_caught_in_any_tensor(name):
     model, example = PATTERNS[name].build(), PATTERNS[name].example()
-    plan, traces = planned(model, example)
+    plan, proof = planned(model, example)
     for tensor, cuts in plan.tensors.items():
         for cut in cuts:
-            assert check_plan(model, example, scrambled(plan, tensor, cut.axis), traces), (tensor, cut.axis)
+            assert check_plan(model, example, scrambled(plan, tensor, cut.axis), *proof), (tensor, cut.axis)
 
 
 def test_the_wrong_choice_of_channels_is_caught_and_located():
     model, example = PATTERNS["concat"].build(), PATTERNS["concat"].example()
-    plan, traces = planned(model, example)
+    plan, proof = planned(model, example)
     rows, columns = plan.tensors["a.0.weight"]
     others = replace(columns, keep=tuple(sorted(set(range(16)) - set(columns.keep))))
-    fault = check_plan(model, example, replace(plan, tensors={**plan.tensors, "a.0.weight": (rows, others)}), traces)
-    assert traces[fault.trace].ops[fault.index].module == "a.0"
+    fault = check_plan(model, example, replace(plan, tensors={**plan.tensors, "a.0.weight": (rows, others)}), *proof)
+    assert proof[0].traces[fault.trace].ops[fault.index].module == "a.0"
 
 
 def test_zero_gammas_do_not_hide_a_scrambled_cut():
     model, example = PATTERNS["residual add"].build(), PATTERNS["residual add"].example()
     for norm in batch_norms(model):
         nn.init.zeros_(norm.weight)
-    plan, traces = planned(model, example)
-    assert check_plan(model, example, scrambled(plan, "a.0.weight", 0), traces)
+    plan, proof = planned(model, example)
+    assert check_plan(model, example, scrambled(plan, "a.0.weight", 0), *proof)
 
 
 def test_depth_neither_hides_a_fault_nor_makes_one():
     model = nn.Sequential(block(3, 8), *(block(8, 8, 1) for _ in range(120)), nn.Conv2d(8, 2, 1))
     example = torch.randn(1, 3, 4, 4)
-    plan, traces = planned(model, example)
-    assert check_plan(model, example, scrambled(plan, "0.1.weight", 0), traces)
+    plan, proof = planned(model, example)
+    assert check_plan(model, example, scrambled(plan, "0.1.weight", 0), *proof)
 
 
 def test_the_positive_control_rejects_a_check_that_cannot_fail(monkeypatch):
     model, example = PATTERNS["concat"].build(), PATTERNS["concat"].example()
-    plan, traces = planned(model, example)
+    plan, proof = planned(model, example)
     monkeypatch.setattr(check, "_TOLERANCE", 1e9)
-    assert "hides" in check_plan(model, example, plan, traces).why
+    assert "hides" in check_plan(model, example, plan, *proof).why

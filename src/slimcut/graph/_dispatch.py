@@ -8,6 +8,9 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.modules.batchnorm import _NormBase as Norm
 from torch.nn.modules.conv import _ConvNd as Conv
+from torch.nn.utils.parametrizations import _SpectralNorm, _WeightNorm
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 from torch.utils._python_dispatch import TorchDispatchMode
 
 __all__ = [
@@ -18,10 +21,14 @@ __all__ = [
     "TorchDispatchMode",
     "integer_product",
     "operator_name",
+    "pre_hooks",
     "rebuild_buckets",
     "schema_of",
+    "set_singular_vectors",
     "storage_of",
 ]
+
+WEIGHT_NORMS, SPECTRAL_NORMS = (WeightNorm, _WeightNorm), (SpectralNorm, _SpectralNorm)  # as hook and parametrisation
 
 
 @dataclass(frozen=True)
@@ -58,6 +65,19 @@ def rebuild_buckets(wrapper: Any) -> None:
     wrapper.__setstate__(wrapper.__getstate__())
     for hook, state in hooks:
         wrapper.register_comm_hook(state, hook)
+
+
+def pre_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._forward_pre_hooks.values())
+
+
+def set_singular_vectors(layer: Any, left: torch.Tensor, right: torch.Tensor) -> None:
+    """Those by which a spectral norm of either kind estimates the largest singular value."""
+    norm = layer.parametrizations.weight[0] if hasattr(layer, "parametrizations") else None
+    for held, vector in zip(
+        (norm._u, norm._v) if norm else (layer.weight_u, layer.weight_v), (left, right), strict=True
+    ):
+        held.copy_(vector)
 
 
 def integer_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:

@@ -8,7 +8,7 @@ from slimcut.graph.layers import layer_call
 from slimcut.graph.rules import COPIES, SPLITS, VIEWS
 from slimcut.graph.trace import ModuleCall, Op, Trace, Value, within
 
-IDENTITY, ZERO = "identity", "zero"
+IDENTITY, ZEROS = "identity", ("zero", "zero, alone", "zero, None")  # by the length of the tuple that holds the zeros
 _SAME = {"alias", "clone"}
 _KEEP_SIGN = {*_SAME, "max_pool2d_with_indices", "avg_pool2d", "upsample_nearest2d"}
 _VIEWING = {*f"{VIEWS} {SPLITS} alias detach permute transpose t slice select expand unbind as_strided".split()}
@@ -19,7 +19,7 @@ _KEEP_ZERO = {*f"{COPIES} {VIEWS} mul relu permute transpose native_dropout".spl
 class Block:
     """One way to make `x + branch(x)` give `x`."""
 
-    stand_ins: tuple[tuple[str, str], ...]  # modules, each with IDENTITY or ZERO
+    stand_ins: tuple[tuple[str, str], ...]  # modules, each with IDENTITY or one of ZEROS
     weights: frozenset[str]  # the stored tensors that only the branch reads
 
     @property
@@ -46,13 +46,13 @@ def find_blocks(traces: Sequence[Trace]) -> list[list[Block]]:
 class _Reading:
     def __init__(self, trace: Trace) -> None:
         self._trace, self._ops = trace, trace.ops
-        self._makers = {value.id: at for at, op in enumerate(trace.ops) for value in op.outputs}
+        self._makers, self._maker = trace.makers, trace.maker
         self._readers: dict[int | str, set[int]] = defaultdict(set, {value.id: {-1} for value in trace.outputs})
         for at, op in enumerate(trace.ops):
             for value in op.inputs:
                 self._readers[value.name or value.id].add(at)
         counts = Counter(call.name for call in trace.calls)
-        self._calls = [call for call in trace.calls if call.name and counts[call.name] == 1 == len(call.inputs)]
+        self._calls = [call for call in trace.calls if call.name and counts[call.name] == 1 and call.inputs]
 
     def blocks(self) -> list[list[Block]]:
         """Of blocks within blocks, the inner ones."""
@@ -67,9 +67,6 @@ class _Reading:
                     found.append(ways)
                     sums.add(at)
         return found
-
-    def _maker(self, value: Value) -> Op | None:
-        return self._ops[self._makers[value.id]] if value.id in self._makers else None
 
     def _source(self, value: Value, through: set[str] = _SAME) -> Value:
         while (op := self._maker(value)) and op.name in through:
@@ -107,7 +104,7 @@ class _Reading:
 
     def _as_a_whole(self, call: ModuleCall | None, start: Value, branch: set[int], add: int) -> Mapping[str, str]:
         """A module that is the block and no more, but for a last ReLU where its input has been through one."""
-        if not call or self._source(call.inputs[0]).id != start.id:
+        if not call or len(call.inputs) > 1 or call.results != 0 or self._source(call.inputs[0]).id != start.id:
             return {}
         others = [(at, self._ops[at]) for at in range(call.start, call.stop) if at not in branch and at != add]
         rectified = (op := self._maker(self._source(start, _KEEP_SIGN))) and op.name == "relu"
@@ -130,6 +127,7 @@ class _Reading:
             call
             for call, span in spans.items()
             if all(at in branch or self._is_scratch(self._ops[at]) for at in span)
+            and call.results in range(len(ZEROS))
             and any(value.name for at in span for value in self._ops[at].inputs)
         ]
         outer = [
@@ -141,7 +139,7 @@ class _Reading:
             passed_on = at >= outer[-1].stop and self._ops[at].name in _KEEP_ZERO
             return at in spans[outer[-1]] or (passed_on and any(map(is_zero, self._ops[at].inputs)))
 
-        return {each.name: ZERO for each in outer} if outer and is_zero(end) else {}
+        return {each.name: ZEROS[each.results or 0] for each in outer} if outer and is_zero(end) else {}
 
 
 def _writes(op: Op, value: Value) -> bool:

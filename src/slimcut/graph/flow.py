@@ -1,16 +1,19 @@
 """What the rules write on: an identity for each channel, and the ties, balances and pins between identities."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from slimcut.graph.trace import Op, Site, Value
+from slimcut.graph.trace import Op, Site, Value, rows_of
 
 RESIZE, SECOND_READING, PIN_INPUTS, PIN_MODULE = range(4)
 """How far a site falls back, mildest first. Each level above the last pins one more enclosing module."""
+
+GUESSED, OF_PARAMETER, OF_LAYER = range(3)
+"""How sure it is that an axis holds channels."""
 
 Ids = NDArray[np.int64]
 Mask = NDArray[np.bool_]
@@ -54,9 +57,18 @@ class Pin:
 class Flow:
     """Follows channels through traces. Identities that are tied are cut or kept together."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], fallbacks: Mapping[Site, int]) -> None:
-        self.count = 0
-        self.layouts: dict[int, Layout] = {}  # by Value.id, for the trace being followed
+    def __init__(
+        self,
+        shapes: Mapping[str, tuple[int, ...]],
+        parameters: Collection[str],
+        fallbacks: Mapping[Site, int],
+        by_heads: bool = False,
+    ) -> None:
+        """Where attention splits channels into heads, it follows the places in a head, or `by_heads` the heads."""
+        self.count, self.by_heads = 0, by_heads
+        self.begin((), {})
+        self.blended: list[Ids] = []
+        self.contracted: list[Ids] = []
         self.stored: dict[tuple[str, int], StoredAxis] = {}
         self.ties: list[tuple[Ids, Ids]] = []
         self.balances: list[Ids] = []
@@ -64,8 +76,21 @@ class Flow:
         self.ambiguous: set[Site] = set()
         self.resizable: set[Site] = set()
         self.sizes: dict[str, list[Ids]] = {}
-        self._shapes = shapes
-        self._fallbacks = fallbacks
+        self._shapes, self._parameters, self._fallbacks = shapes, parameters, fallbacks
+
+    def begin(self, used: Collection[int], attended: Mapping[int, Collection[int]]) -> None:
+        """For a new trace, all by Value.id. `attended` lead to attention, each with its axes that get indexed away."""
+        self.layouts: dict[int, Layout] = {}
+        self.sureness: dict[int, int] = {}
+        self.used, self.attended = used, attended
+
+    def surest(self, values: Iterable[Value]) -> list[Value]:
+        """Those that may hold channels, the surest first. A stored tensor adapts to the others, so it comes last."""
+        holding = (value for value in values if value.name or value.id in self.layouts)
+        return sorted(holding, key=lambda value: (bool(value.name), -self.how_sure(value)))
+
+    def how_sure(self, value: Value) -> int:
+        return OF_PARAMETER if value.name in self._parameters else self.sureness.get(value.id, GUESSED)
 
     def fresh(self, size: int) -> Ids:
         self.count += size
@@ -84,14 +109,18 @@ class Flow:
         return ids
 
     def layout(self, op: Op, value: Value) -> Layout | None:
-        """Where `value` holds channels, if it does. A stored vector holds them along its one long axis."""
+        """Where `value` holds channels, if it does. A stored tensor is taken to hold them on its last long axis."""
         if value.name is None:
             return self.layouts.get(value.id)
         long = [axis for axis, size in enumerate(value.shape) if size > 1]
-        if len(long) == 1:
-            return Layout(long[0], self.channels(op, value, long[0]))
-        self.pin(op, self.identities(value), "computes with a whole weight")
-        return None
+        if not long:
+            self.pin(op, self.identities(value), "computes with a whole weight")
+            return None
+        axis = max(long, key=value.shape.__getitem__) if len(value.shape) == 4 else long[-1]  # NCHW or NHWC
+        ids = self.channels(op, value, axis)
+        if len(long) > 1:  # it differs from place to place, so no zero gamma makes such a channel constant
+            self.blend(ids)
+        return Layout(axis, ids)
 
     def channels(self, op: Op, value: Value, axis: int) -> Ids:
         """The identities along `axis`. Channels on another axis are pinned, and so is an axis that has none."""
@@ -100,7 +129,8 @@ class Flow:
             for other, size in enumerate(self._shapes[value.name]):
                 if other != axis and size > 1:
                     self.pin(op, self.stored_axis(op, value.name, other), "computes with a whole weight")
-            return self.stored_axis(op, value.name, axis)
+            ids = self.stored_axis(op, value.name, axis)
+            return ids[rows_of(None if axis else value.part, len(ids))]
         layout = self.layouts.get(value.id)
         if layout and layout.axis == axis:
             return layout.ids
@@ -137,6 +167,10 @@ class Flow:
         """Demand an equal cut in each of `parts` equal runs."""
         if parts > 1:
             self.balances.append(ids.reshape(parts, -1))
+
+    def blend(self, ids: Ids) -> None:
+        """These channels act on others even while they are zero, so that a cut of them is never exact."""
+        self.blended.append(ids)
 
     def pin(self, op: Op, ids: Ids, why: str) -> None:
         """Keep these channels. `why` completes "they reach <operation>, which ..."."""

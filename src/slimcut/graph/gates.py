@@ -50,7 +50,7 @@ def channel_gates(
     gates = np.zeros(len(graph.pin_of))
     for trace, layouts in zip(graph.traces, graph.layouts, strict=True):
         _follow(trace, layouts, tensors, gates, homes)
-    gates[graph.pinned] = np.inf
+    gates[graph.pinned | graph.is_head] = gates[graph.blended] = np.inf
     return gates
 
 

@@ -3,11 +3,14 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
-from slimcut.graph.trace import Op, Trace, Value
+from slimcut.graph.trace import Op, Part, Trace, Value, rows_of
+
+_Rows = TypeVar("_Rows", torch.Tensor, np.ndarray[Any, Any])
 
 BATCH_NORMS = (
     "native_batch_norm",
@@ -18,8 +21,16 @@ BATCH_NORMS = (
     "cudnn_batch_norm",
     "miopen_batch_norm",
 )
-_OPERANDS = {"convolution": ("input", "weight", "bias"), "addmm": ("mat1", "mat2", "self"), "mm": ("self", "mat2", "")}
+LAYER_NORMS = ("native_layer_norm", "_fused_rms_norm")
+DEFORMED = "torchvision::deform_conv2d"
+_OPERANDS = {
+    **dict.fromkeys(("convolution", DEFORMED), ("input", "weight", "bias")),
+    "addmm": ("mat1", "mat2", "self"),
+    "mm": ("self", "mat2", ""),
+}
 WEIGHTED = tuple(_OPERANDS)
+PRODUCTS = {"bmm": ("self", "mat2"), "baddbmm": ("batch1", "batch2")}
+"""Of two batches of matrices, with the arguments that hold them."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +44,16 @@ class LayerCall:
     out_axis: int
     groups: int
     depthwise: bool  # each output reads one input, so channels pass through; the weight is cut on axis 0 alone
+    part: Part | None = None
+
+    @property
+    def key(self) -> str:
+        """The same for all calls that apply the same numbers."""
+        return f"{self.weight}[{self.part.start}]" if self.part else self.weight
+
+    def own(self, whole: _Rows) -> _Rows:
+        """Of the stored weight, or of anything with one entry for each of its rows, what this call applies."""
+        return whole[rows_of(self.part, len(whole))] if self.part else whole
 
 
 def layer_call(op: Op) -> LayerCall | None:
@@ -44,9 +65,12 @@ def layer_call(op: Op) -> LayerCall | None:
     if weight.name is None:
         return None
     groups = op.args.get("groups", 1)
-    in_axis = int(not op.args["transposed"] if op.name == "convolution" else weight.transposed)
+    in_axis = int(not op.args.get("transposed") if weight_arg == "weight" else weight.transposed)
+    if weight.part and not in_axis:
+        return None
     depthwise = groups > 1 and groups == op.args[input_arg].shape[1]
-    return LayerCall(weight.name, input_arg, op.args.get(bias_arg), in_axis, 1 - in_axis, groups, depthwise)
+    bias = op.args.get(bias_arg)
+    return LayerCall(weight.name, input_arg, bias, in_axis, 1 - in_axis, groups, depthwise, weight.part)
 
 
 def applied(call: LayerCall, args: Mapping[str, Any], run: Callable[..., Any], weight: torch.Tensor) -> torch.Tensor:
@@ -54,7 +78,7 @@ def applied(call: LayerCall, args: Mapping[str, Any], run: Callable[..., Any], w
     weight = weight.to(args[call.input_arg].dtype)
     if "weight" not in args:
         return torch.mm(args[call.input_arg], weight.T if call.in_axis else weight).mul_(args.get("alpha", 1))
-    output: torch.Tensor = run(weight=weight, bias=None)
+    output: torch.Tensor = run(weight=weight, bias=torch.zeros_like(args["bias"]) if "offset" in args else None)
     return output
 
 
@@ -64,18 +88,15 @@ def epsilon_of(norm: Op) -> float:
 
 
 def macs_of(op: Op) -> int:
-    """Multiply-accumulates of a convolution, matrix product or attention; 0 for anything else."""
+    """Multiply-accumulates of a convolution or matrix product; 0 for anything else."""
     if not op.outputs:
         return 0
     produced = math.prod(op.outputs[0].shape)
-    if op.name == "convolution":
-        positions = math.prod(op.args["input"].shape) if op.args["transposed"] else produced
+    if op.name in ("convolution", DEFORMED):
+        positions = math.prod(op.args["input"].shape) if op.args.get("transposed") else produced
         return positions * int(math.prod(op.args["weight"].shape[1:]))
-    if op.name in ("mm", "addmm", "bmm", "baddbmm"):
+    if op.name in ("mm", "addmm", *PRODUCTS):
         return produced * op.inputs[-1].shape[-2]
-    if op.name.startswith("_scaled_dot_product"):
-        query, key = op.inputs[:2]
-        return (math.prod(query.shape) + produced) * key.shape[-2]
     return 0
 
 

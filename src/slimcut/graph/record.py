@@ -2,6 +2,7 @@
 
 import copy
 import dis
+import math
 import random
 import re
 import sys
@@ -10,21 +11,22 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
-from itertools import count
+from itertools import accumulate, count, pairwise
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from slimcut.errors import SlimcutError, first_line, raise_if_out_of_memory
 from slimcut.graph._dispatch import TorchDispatchMode, schema_of, storage_of
 from slimcut.graph.example import call, reshaped, tensors_in
 from slimcut.graph.frozen_norms import with_frozen_gammas
+from slimcut.graph.kernels import PlainKernels
 from slimcut.graph.state import is_size, modes, stored_tensors
-from slimcut.graph.trace import STILL_STORED, ModuleCall, Op, Trace, Value
+from slimcut.graph.trace import STILL_STORED, ModuleCall, Op, Part, Trace, Value
 
 Intercept = Callable[[Op, dict[str, Any], Callable[..., Any]], Any]
 """Runs in place of each operation. It gets the Op (no outputs yet), the real arguments, and `run(**changed)`."""
@@ -32,6 +34,7 @@ Intercept = Callable[[Op, dict[str, Any], Callable[..., Any]], Any]
 # The dispatcher never sees these, though they hand a tensor's contents to code that may depend on its width.
 _ESCAPES = {"numpy", "__array__", "tolist", "data_ptr", "__dlpack__", "untyped_storage", "storage"}
 _SHAPE_QUERIES = {torch.Tensor.shape.__get__, torch.Tensor.size, torch.Tensor.numel, torch.Tensor.__len__}  # type: ignore[attr-defined]
+_MOST_PARTS = 4
 _FOLDERS = re.compile(r"(?<![\w.])(?:[A-Z]:)?(?:[/\\][^\s/\\]+)+[/\\]")  # of an absolute path
 _TORCH = str(Path(torch.__file__).parent / "_")[:-1]
 _GRAPH = str(Path(__file__).parent / "_")[:-1]
@@ -56,9 +59,11 @@ class _Recorder(TorchDispatchMode):
         self._known: dict[int, tuple[torch.Tensor, Value]] = {}  # holding each tensor keeps its id() unique
         self._ids = count()
 
-    def _new(self, tensor: torch.Tensor, name: str | None = None, transposed: bool = False) -> Value:
+    def _new(
+        self, tensor: torch.Tensor, name: str | None = None, transposed: bool = False, part: Part | None = None
+    ) -> Value:
         name = self._names.get(id(tensor), name)
-        value = Value(next(self._ids), tuple(tensor.shape), storage_of(tensor), name, transposed)
+        value = Value(next(self._ids), tuple(tensor.shape), storage_of(tensor), name, transposed, part)
         if name or self._follow:
             self._known[id(tensor)] = tensor, value
         return value
@@ -99,7 +104,10 @@ class _Recorder(TorchDispatchMode):
 
         result = self._intercept(op, named, run) if self._intercept else func(*args, **kwargs)
         if op.name in STILL_STORED and (stored := op.inputs[0]).name:
-            outputs = [self._new(result, stored.name, stored.transposed ^ (op.name == "t" and result.ndim == 2))]
+            transposed = stored.transposed ^ (op.name == "t" and result.ndim == 2)
+            outputs = [self._new(result, stored.name, transposed, stored.part)]
+        elif parts := _parts(op, result):
+            outputs = [self._new(each, op.inputs[0].name, part=part) for each, part in zip(result, parts, strict=True)]
         else:
             outputs = [self._new(tensor) for tensor in tensors_in(result)]
         self.ops[-1] = replace(op, outputs=tuple(outputs))
@@ -116,12 +124,25 @@ class _Recorder(TorchDispatchMode):
         inputs = tuple(self.value(tensor) for tensor in tensors_in((args, kwargs)))
         self._open.append(ModuleCall(name, inputs, len(self.ops), len(self.ops)))
 
-    def leave(self, *_: Any) -> None:
+    def leave(self, _module: nn.Module, _args: Any, result: Any) -> None:
+        first, count = (result[0], len(result)) if type(result) is tuple and result else (result, 0)
         if self._open:
-            self.calls.append(replace(self._open.pop(), stop=len(self.ops)))
+            results = count if isinstance(first, torch.Tensor) else None
+            self.calls.append(replace(self._open.pop(), stop=len(self.ops), results=results))
 
 
-class _EscapeGuard(TorchFunctionMode):
+def _parts(op: Op, results: Any) -> list[Part]:
+    """Empty unless the operation splits a stored matrix into a few sets of rows."""
+    whole = op.inputs[0] if op.name in ("split", "split_with_sizes") and not op.args["dim"] else None
+    if not whole or not whole.name or len(whole.shape) != 2 or whole.transposed or whole.part:
+        return []
+    bounds = [0, *accumulate(map(len, results))]
+    unit = math.gcd(*bounds) or 1
+    parts = [Part(start // unit, stop // unit, bounds[-1] // unit) for start, stop in pairwise(bounds)]
+    return parts if 1 < parts[0].of <= _MOST_PARTS else []
+
+
+class _EscapeGuard(PlainKernels):
     def __init__(self, recorder: _Recorder) -> None:
         super().__init__()
         self._recorder = recorder
@@ -135,7 +156,7 @@ class _EscapeGuard(TorchFunctionMode):
             while name == "__len__" and frame.f_back and frame.f_code.co_filename.startswith(_TORCH):
                 frame = frame.f_back
             self._recorder.note_shape_reader(frame.f_code)
-        return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
 
 
 def _source() -> tuple[str, frozenset[str]]:
@@ -223,7 +244,7 @@ def record(
             hooks.enter_context(module.register_forward_hook(recorder.leave, always_call=True))
         example = _own(example) if shapes is None else reshaped(example, shapes)
         try:
-            with _EscapeGuard(recorder), recorder:
+            with sdpa_kernel(SDPBackend.MATH), _EscapeGuard(recorder), recorder:
                 result = call(model, example)
         except Exception as raised:
             raise_if_out_of_memory(raised)
@@ -245,13 +266,16 @@ def watch(
 ) -> list[torch.Tensor]:
     """Run a batch of real data in eval mode and return the outputs. Unlike `record`, it holds on to no feature map.
 
-    With `half`, layers on the CPU run in bfloat16.
+    With `half`, layers on the CPU run in bfloat16. Attention stays fused, unless an intercept wants `gradients`.
     """
-    recorder = _Recorder(model, intercept, follow=False) if intercept else nullcontext()
     with _repeatable(batch), modes(model, train=False, train_norms=train_norms), torch.set_grad_enabled(gradients):
         batch = _own(batch)
         try:
-            with torch.autocast("cpu", torch.bfloat16, half, cache_enabled=False), recorder:
+            with torch.autocast("cpu", torch.bfloat16, half, cache_enabled=False), ExitStack() as stack:
+                if intercept:
+                    stack.enter_context(sdpa_kernel(SDPBackend.MATH) if gradients else nullcontext())
+                    stack.enter_context(PlainKernels())
+                    stack.enter_context(_Recorder(model, intercept, follow=False))
                 return list(tensors_in(call(model, batch)))
         except SlimcutError:
             raise

@@ -4,10 +4,14 @@ Such an attribute is updated with the cut, like a convolution's `in_channels`. I
 expression that failed a replay reads it, and its value is a width of that operation; the next replay is the proof.
 """
 
+from torch import nn
+
+from slimcut.graph._dispatch import BatchNorm
 from slimcut.graph.flow import Flow, Ids
 from slimcut.graph.rules import SPLITS
 from slimcut.graph.rules.joining import slice_of
-from slimcut.graph.trace import Op
+from slimcut.graph.state import is_size
+from slimcut.graph.trace import ModuleCall, Op
 
 
 def stored_sizes(flow: Flow, op: Op) -> dict[str, list[Ids]]:
@@ -31,3 +35,22 @@ def stored_sizes(flow: Flow, op: Op) -> dict[str, list[Ids]]:
         if counted:
             found[f"{op.module}.{name}".lstrip(".")] = counted
     return found
+
+
+def norm_sizes(flow: Flow, call: ModuleCall, module: nn.Module) -> dict[str, list[Ids]]:
+    """Those of a normalisation layer, which may store no tensor from which to read its new width."""
+    layout = flow.layouts.get(call.inputs[0].id) if call.inputs else None
+    if not layout:
+        return {}
+    names = ["num_features"] if isinstance(module, BatchNorm) and not list(module.state_dict()) else []
+    names += ["num_channels", "num_groups"] * isinstance(module, nn.GroupNorm)
+    found = {name: [layout.ids] for name in names if getattr(module, name) == len(layout.ids)}
+    if is_size(shape := vars(module).get("normalized_shape")) and shape:
+        sizes = [shape] if isinstance(shape, int) else list(shape)
+        # One size may be that of another axis than the last, as in a LayerNorm over the channels of a map.
+        axis = layout.axis - len(call.inputs[0].shape) + len(sizes) if len(sizes) > 1 else 0
+        if axis >= 0 and sizes[axis] == len(layout.ids):
+            found["normalized_shape"] = [
+                layout.ids if at == axis else flow.fresh(size) for at, size in enumerate(sizes)
+            ]
+    return {f"{call.name}.{name}".lstrip("."): ids for name, ids in found.items()}

@@ -2,14 +2,27 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 Site = tuple[str, str]
 """An operation's name and source line. Calls from one site are taken to treat sizes the same way."""
 
 STILL_STORED = {"t", "detach", "alias", "clone", "_to_copy"}
 """Operations whose result, on a parameter or buffer, is followed as that same tensor."""
+
+
+class Part(NamedTuple):
+    """Rows from `start / of` to `stop / of`, as when one weight holds the projections to queries, keys and values."""
+
+    start: int
+    stop: int
+    of: int
+
+
+def rows_of(part: Part | None, size: int) -> slice:
+    return slice(size * part.start // part.of, size * part.stop // part.of) if part else slice(0, size)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +34,7 @@ class Value:
     storage: int
     name: str | None = None  # the parameter or buffer that this is, or is a cast or transpose of
     transposed: bool = False
+    part: Part | None = None  # if it is only some of that tensor's rows
 
 
 @dataclass(frozen=True, slots=True)
@@ -51,6 +65,7 @@ class ModuleCall:
     inputs: tuple[Value, ...]
     start: int
     stop: int
+    results: int | None = None  # 0 if it gave a tensor, or the length of a tuple that starts with one
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,27 @@ class Trace:
     error: str | None = None  # why the pass stopped early
     shapes: tuple[tuple[int, ...], ...] | None = None  # of the inputs, if not the example's own
     shape_readers: frozenset[tuple[str, CodeType]] = frozenset()  # the modules and their functions that asked for one
+
+    @cached_property
+    def makers(self) -> dict[int, int]:
+        """By Value.id, the number of the operation that gave it."""
+        return {value.id: at for at, op in enumerate(self.ops) for value in op.outputs}
+
+    @cached_property
+    def readers(self) -> dict[int, list[int]]:
+        """By Value.id, the numbers of the operations that take it, and -1 if the model returns it."""
+        readers = {value.id: [-1] for value in self.outputs}
+        for at, op in enumerate(self.ops):
+            for value in op.inputs:
+                readers.setdefault(value.id, []).append(at)
+        return readers
+
+    def maker(self, value: Value) -> Op | None:
+        return self.ops[self.makers[value.id]] if value.id in self.makers else None
+
+    def only_reader(self, value: Value) -> Op | None:
+        found = self.readers.get(value.id, ())
+        return self.ops[found[0]] if len(found) == 1 and found[0] >= 0 else None
 
     def values_in(self, call: ModuleCall) -> Iterator[Value]:
         """Every tensor that a module call was given or touched."""

@@ -8,6 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, SequentialSampler
 
@@ -16,9 +17,11 @@ from slimcut.errors import SlimcutError
 from slimcut.graph.example import batch_size, resized, tensors_in
 from slimcut.graph.record import Intercept, watch
 from slimcut.pruning.distance import Distance
+from slimcut.pruning.linear.unfolding import Emphasis
 
 _MOST_HELD, _MOST_HELD_VALUES = 2048, 70_000_000  # samples in memory, and the numbers in them
 _LONG, _HALF_TOLERANCE = 1e11, 0.003  # MACs; of the distance, for one sample
+_VIEWS, _FOCUSED, _LEAST_SIDE = 4, 0.2, 0.6  # in all; the share of one token; of a view
 _HELD_OUT = 1 / 9
 _BATCH, _BATCH_VALUES = 64, 1_300_000  # small enough for a backward pass
 
@@ -50,6 +53,7 @@ class Calibration:
         self._unseen, self._size = unseen, tuple[int, ...]()
         self.distance = distance or Distance()  # by which outputs on these samples are compared
         self._half = False
+        self.emphasis: Mapping[str, Emphasis] = {}  # by layer, where its rows matter unequally
         if samples is not None and not (isinstance(samples, int) and samples >= 1):
             raise SlimcutError(f"The number of calibration samples is a whole number from 1 up, not {samples!r}.")
         self._data, self._example = _shuffled(data), example
@@ -92,6 +96,7 @@ class Calibration:
     def at(self, size: tuple[int, int]) -> "Calibration":
         """The same images at a smaller size."""
         other = copy.copy(self)
+        other.emphasis = {}
         other._size, other._rest, other._surplus = size, None, [resized(each, size) for each in self._surplus]
         other.head, other.held_out = ([resized(each, size) for each in part] for part in (self.head, self.held_out))
         return other
@@ -112,7 +117,33 @@ class Calibration:
     def stream(self, size: int) -> Iterator[Any]:
         """All the calibration samples, in batches of about `size`. A second call reads the data again."""
         rest, self._rest = self._rest or islice(self._batches(), self._drawn, None), None
-        return joined(take(chain(self.head, self._surplus, rest), self.samples), size)
+        generator = torch.Generator().manual_seed(0)
+        others = (_other_view(batch, generator) for _ in range(self.views - 1) for batch in self.head)
+        return joined(chain(others, take(chain(self.head, self._surplus, rest), self.samples)), size)
+
+    @property
+    def views(self) -> int:
+        """Of each image that is held. A class token gives one row an image, where a feature map gives many."""
+        images = all(
+            isinstance(each, torch.Tensor) and each.ndim == 4 and each.is_floating_point() for each in self.head
+        )
+        return _VIEWS if images and any(each.shares.max() > _FOCUSED for each in self.emphasis.values()) else 1
+
+
+def _other_view(images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    """A part of each image, enlarged and perhaps mirrored. Any input will do, since the original gives the target."""
+    side, across, down, mirror = torch.rand(4, len(images), generator=generator)
+    side = _LEAST_SIDE + (1 - _LEAST_SIDE) * side
+    rows = (
+        side * (mirror - 0.5).sign(),
+        0 * side,
+        (1 - side) * (2 * across - 1),
+        0 * side,
+        side,
+        (1 - side) * (2 * down - 1),
+    )
+    grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3).to(images.device), list(images.shape), False)
+    return F.grid_sample(images.float(), grid, "bilinear", "border", False).to(images.dtype)
 
 
 def take(batches: Iterable[Any], samples: int) -> Iterator[Any]:

@@ -13,10 +13,10 @@ from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.example import batch_size
 from slimcut.graph.flow import Ids, Mask
 from slimcut.graph.gates import Scores
-from slimcut.graph.layers import count_macs, layer_call, macs_of
+from slimcut.graph.layers import PRODUCTS, count_macs, layer_call, macs_of
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import stored_tensors
-from slimcut.graph.trace import Trace, owner
+from slimcut.graph.trace import Op, Trace, owner
 
 METRICS = ("params", "macs", "bytes", "latency_ms")
 
@@ -74,6 +74,14 @@ def macs_on(model: nn.Module, example: Any) -> int:
     return count_macs(record_eval(model, example), batch_size(example))
 
 
+def _product_axes(graph: ChannelGraph, op: Op) -> list[Ids]:
+    """The channels by whose number the work of a product of two feature maps grows."""
+    left, right = (
+        (graph.layouts[0].get(op.args[key].id) for key in PRODUCTS[op.name]) if op.name in PRODUCTS else (None, None)
+    )
+    return [each.ids for each in (left, right if right and right.axis == 2 else None) if each]
+
+
 class CostModel:
     """Every cost is a sum over tensors, and a tensor's part shrinks with the share kept along each of its axes."""
 
@@ -82,35 +90,37 @@ class CostModel:
         tensors = stored_tensors(model)
         timed = gauge.layer_times(graph.traces[0]) if gauge.layer_times and latency_ms else {}
         times = [timed.get(name, LayerTime(0, 1)) for name in tensors]
-        scale = latency_ms / (sum(time.ms for time in times) or 1)
-        macs: Counter[str | None] = Counter()
+        macs: Counter[str] = Counter()
+        self._names, products = list(tensors), list[int]()
+        row_of, weight = {name: row for row, name in enumerate(tensors)}, ""
+        axes = [(row_of[name], axis.ids) for each in graph.readings for (name, _), axis in each.stored.items()]
         for op in graph.traces[0].ops:
-            call = layer_call(op)
-            macs[call.weight if call else None] += macs_of(op)
+            if call := layer_call(op):
+                macs[weight := call.weight] += macs_of(op)
+            elif macs_of(op):  # as in attention; it goes with the layer before it if their block does
+                axes += [(len(self._names), ids) for each in graph.readings for ids in _product_axes(each, op)]
+                self._names.append(weight)
+                products.append(macs_of(op))
         samples, sizes = batch_size(example), gauge.tensor_bytes(model)
+        work = sum(macs.values())
+        pace = sum(time.ms for time in times) / (work or 1)  # at which the products are taken to run
+        scale = latency_ms / (pace * (work + sum(products)) or 1)
         rows = [
-            (
-                tensor.numel() * isinstance(tensor, nn.Parameter),
-                macs[name] / samples,
-                sizes[name],
-                time.ms * scale,
-            )
+            (tensor.numel() * isinstance(tensor, nn.Parameter), macs[name] / samples, sizes[name], time.ms * scale)
             for (name, tensor), time in zip(tensors.items(), times, strict=True)
         ]
-        self._full = np.array([*rows, (0, macs[None] / samples, 0, 0)])
+        self._full = np.array([*rows, *((0, each / samples, 0, each * pace * scale) for each in products)], float)
         self._exponents = np.ones_like(self._full)
-        self._exponents[:-1, -1] = [time.exponent for time in times]
-        axes = {key: axis.ids for key, axis in graph.stored.items() if not graph.pinned[axis.ids].all()}
-        self._names = list(tensors)
-        row_of = {name: row for row, name in enumerate(tensors)}
-        self._rows = np.array([row_of[name] for name, _ in axes], int)
-        self._ids = np.concatenate([np.zeros(0, int), *axes.values()])
-        self._ends = np.cumsum([0, *map(len, axes.values())])
+        self._exponents[: len(times), -1] = [time.exponent for time in times]
+        axes = [(row, ids) for row, ids in axes if not graph.pinned[ids].all()]
+        self._rows = np.array([row for row, _ in axes], int)
+        self._ids = np.concatenate([np.zeros(0, int), *(ids for _, ids in axes)])
+        self._ends = np.cumsum([0, *(len(ids) for _, ids in axes)])
 
     def without(self, gone: Collection[str]) -> "CostModel":
         """For the network without these stored tensors."""
         other = copy.copy(self)
-        other._full = self._full * np.array([*(name not in gone for name in self._names), True])[:, None]
+        other._full = self._full * np.array([name not in gone for name in self._names])[:, None]
         return other
 
     def _kept(self, keep: Mask) -> tuple[Ids, Scores]:

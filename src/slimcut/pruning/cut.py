@@ -10,9 +10,11 @@ from torch import nn
 
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv, Norm
-from slimcut.graph.blocks import ZERO
+from slimcut.graph.blocks import ZEROS
+from slimcut.graph.example import tensors_in
 from slimcut.graph.state import copy_with, is_size, stored_tensors
 from slimcut.graph.trace import owner
+from slimcut.graph.weight_norms import weight_norms, with_weight_norms, without_weight_norms
 from slimcut.pruning.plan import AxisCut, Plan, plan_of, remember_plan
 
 _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -21,8 +23,14 @@ _FORMATS = {4: torch.channels_last, 5: torch.channels_last_3d}
 class Zero(nn.Module):
     """Stands in for a removed branch, where the module that adds it to the trunk has to stay."""
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return torch.zeros_like(x)
+    def __init__(self, results: int = 0) -> None:
+        """With a number of `results`, it gives a tuple of that length, as attention does with its weights."""
+        super().__init__()
+        self.results = results
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        zeros = torch.zeros_like(next(tensors_in((args, kwargs))))
+        return (zeros, None)[: self.results] or zeros
 
 
 @torch.inference_mode(False)
@@ -31,20 +39,34 @@ def cut(model: nn.Module, plan: Plan, share: bool = False) -> nn.Module:
 
     With `share`, uncut parameters are not copied: right for a model that is only run and then dropped.
     """
+    if not (norms := weight_norms(model)).keys().isdisjoint(plan.tensors):
+        return with_weight_norms(cut(without_weight_norms(model), plan, share), norms)
     if plan.removed:
         model = _with_stand_ins(model, plan.removed)
     tensors = stored_tensors(model)
     modules = dict(model.named_modules())
     added = {f"{layer}.bias" for layer in plan.biases} - tensors.keys()  # a saved plan may also list cuts of these
     plan = replace(plan, tensors={name: cuts for name, cuts in plan.tensors.items() if name not in added})
-    for name in (*plan.tensors.keys() - tensors.keys(), *{*map(owner, plan.sizes), *plan.biases} - modules.keys()):
+    for name in (
+        *plan.tensors.keys() - tensors.keys(),
+        *{*map(owner, (*plan.sizes, *plan.scales)), *plan.biases} - modules.keys(),
+    ):
         raise SlimcutError(f"The plan cuts {name}, which this model does not have. Is it the same architecture?")
-    smaller = copy_with(model, {name: sliced(name, tensors[name], cuts) for name, cuts in plan.tensors.items()}, share)
+    left = {name: sliced(name, tensors[name], cuts) for name, cuts in plan.tensors.items()}
+    for name, gains in plan.gains.items():
+        left[name].mul_(left[name].new_tensor(gains).view(-1, *[1] * (left[name].ndim - 1)))
+    smaller = copy_with(model, left, share)
     for new, old in zip(smaller.modules(), modules.values(), strict=True):
-        for kind in _WIDTHS.keys() & type(new).__mro__:
-            _WIDTHS[kind](new, old)
+        for kind in type(new).__mro__:
+            if follow := _WIDTHS.get(kind) or _WIDTHS.get(f"{kind.__module__}.{kind.__name__}"):
+                follow(new, old)
     for name, widths in plan.sizes.items():
         _set_size(smaller.get_submodule(owner(name)), name, widths)
+    for name, scale in plan.scales.items():
+        held, attribute = vars(smaller.get_submodule(owner(name))), name.rpartition(".")[2]
+        if type(held.get(attribute)) is not float:
+            raise SlimcutError(f"The plan sets {name}, which this model does not have. Is it the same architecture?")
+        held[attribute] = scale
     _add_biases(smaller, plan.biases)
     remember_plan(smaller, plan)
     return smaller
@@ -56,12 +78,15 @@ def _with_stand_ins(model: nn.Module, removed: Mapping[str, str]) -> nn.Module:
     for name, kind in removed.items():
         if name not in modules:
             raise SlimcutError(f"The plan removes {name}, which this model does not have. Is it the same architecture?")
-        model.set_submodule(name, (Zero() if kind == ZERO else nn.Identity()).train(modules[name].training))
+        model.set_submodule(
+            name, (Zero(ZEROS.index(kind)) if kind in ZEROS else nn.Identity()).train(modules[name].training)
+        )
     return model
 
 
 def require_rebuildable(model: nn.Module) -> None:
     """A file holds the cuts and the weights. If layers changed after the cut, no uncut model leads to it."""
+    model = without_weight_norms(model)
     plan, tensors = plan_of(model), stored_tensors(model)
     changed = [
         name
@@ -105,7 +130,7 @@ def _convolution_widths(new: Conv, old: Conv) -> None:
         if old.groups == old.in_channels > 1:
             new.groups = old.groups * rows // len(old.weight)
         sides = rows, columns * new.groups
-        new.in_channels, new.out_channels = sides if new.transposed else reversed(sides)
+        new.in_channels, new.out_channels = sides if getattr(new, "transposed", False) else reversed(sides)
 
 
 def _norm_width(new: Norm, _: Norm) -> None:
@@ -113,11 +138,23 @@ def _norm_width(new: Norm, _: Norm) -> None:
     new.num_features = new.num_features if vector is None else len(vector)
 
 
+def _attention_widths(new: nn.MultiheadAttention, _: nn.MultiheadAttention) -> None:
+    packed = new.in_proj_weight is not None
+    weights = [new.in_proj_weight] * 3 if packed else [new.q_proj_weight, new.k_proj_weight, new.v_proj_weight]
+    new.embed_dim, new.kdim, new.vdim = (each.shape[1] for each in weights)
+    new.head_dim = new.embed_dim // new.num_heads
+
+
 # How the size attributes of torch's own layers follow their tensors. Each gets the cut layer and the original.
-_WIDTHS: dict[type, Callable[[Any, Any], None]] = {
+_WIDTHS: dict[type | str, Callable[[Any, Any], None]] = {
+    "torchvision.ops.deform_conv.DeformConv2d": _convolution_widths,  # by name, since that is slow to import
     Conv: _convolution_widths,
     Norm: _norm_width,
     nn.Linear: lambda new, _: vars(new).update(out_features=new.weight.shape[0], in_features=new.weight.shape[1]),
+    nn.MultiheadAttention: _attention_widths,
+    nn.Embedding: lambda new, _: vars(new).update(embedding_dim=new.weight.shape[1]),
+    nn.RNNBase: lambda new, _: vars(new).update(input_size=new.weight_ih_l0.shape[1]),
+    nn.RNNCellBase: lambda new, _: vars(new).update(input_size=new.weight_ih.shape[1]),
     nn.PReLU: lambda new, _: vars(new).update(num_parameters=len(new.weight)),
 }
 

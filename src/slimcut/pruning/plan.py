@@ -3,16 +3,18 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 from torch import nn
 
-from slimcut.graph.blocks import IDENTITY, ZERO
+from slimcut.graph.blocks import IDENTITY, ZEROS
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.flow import Mask
+from slimcut.graph.gates import Scores
 
+_HISTORY = ("tensors", "sizes", "removed", "scales")  # with `biases`, what rebuilds the shape of a cut model
 _ATTRIBUTE = "_slimcut_plan"
 _MOST_POSITIONS = 4_000_000  # in the distinct masks of a stored plan
 
@@ -42,6 +44,8 @@ class Plan:
     sizes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # new values of attributes that hold widths
     biases: tuple[str, ...] = ()  # layers given a bias, to hold the constant output of removed channels
     removed: Mapping[str, str] = field(default_factory=dict)  # the modules of residual blocks, with what stands in
+    scales: Mapping[str, float] = field(default_factory=dict)  # new values of attributes that hold a softmax scale
+    gains: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # for each row that stays, to make up for it
 
     def __post_init__(self) -> None:
         """What was cut inside a module goes with it."""
@@ -49,7 +53,7 @@ class Plan:
         def stays(name: str) -> bool:
             return self.removed.keys().isdisjoint(accumulate(name.split(".")[:-1], "{}.{}".format))
 
-        for key in ("tensors", "sizes", "removed") if self.removed else ():
+        for key in (*_HISTORY, "gains") if self.removed else ():
             object.__setattr__(self, key, {name: each for name, each in getattr(self, key).items() if stays(name)})
         object.__setattr__(self, "biases", tuple(name for name in self.biases if stays(f"{name}.bias")))
 
@@ -67,9 +71,12 @@ class Plan:
                 keep = tuple(old.keep[index] for index in cut.keep) if old else cut.keep
                 axes[cut.axis] = AxisCut(cut.axis, (old or cut).size, keep, (old or cut).groups)
             tensors[name] = tuple(axes[axis] for axis in sorted(axes))
-        return Plan(
-            tensors, {**self.sizes, **later.sizes}, self.biases + later.biases, {**self.removed, **later.removed}
-        )
+        gains = dict(later.gains)
+        for name, earlier in self.gains.items():
+            left = np.take(earlier, rows.keep) if (rows := later.axis(name, 0)) else np.array(earlier)
+            gains[name] = tuple((left * gains.get(name, 1)).tolist())
+        sizes, removed, scales = ({**getattr(self, key), **getattr(later, key)} for key in _HISTORY[1:])
+        return Plan(tensors, sizes, self.biases + later.biases, removed, scales, gains)
 
     def to_json(self) -> dict[str, Any]:
         """Tensors that are cut alike share one bit mask, since the plan counts against a size budget."""
@@ -80,12 +87,14 @@ class Plan:
             return [cut.axis, number, cut.groups]
 
         tensors = {name: [entry(cut) for cut in cuts] for name, cuts in sorted(self.tensors.items())}
+        runs = {name: [[gain, len(list(run))] for gain, run in groupby(each)] for name, each in self.gains.items()}
+        rare = {"removed": dict(self.removed), "scales": dict(self.scales), "gains": runs}
         return {
             "masks": [list(mask) for mask in masks],
             "tensors": tensors,
             "sizes": {name: list(widths) for name, widths in self.sizes.items()},
             "biases": list(self.biases),
-            **({"removed": dict(self.removed)} if self.removed else {}),
+            **{key: each for key, each in rare.items() if each},
         }
 
     @classmethod
@@ -104,9 +113,13 @@ class Plan:
             for name, cuts in data["tensors"].items()
         }
         sizes = {name: tuple(map(int, widths)) for name, widths in data["sizes"].items()}
-        if not set((removed := dict(data.get("removed", {}))).values()) <= {IDENTITY, ZERO} or "" in removed:
+        if not set((removed := dict(data.get("removed", {}))).values()) <= {IDENTITY, *ZEROS} or "" in removed:
             raise ValueError("a removed module has no stand-in")
-        return cls(tensors, sizes, tuple(map(str, data["biases"])), removed)
+        scales, runs = {name: float(each) for name, each in data.get("scales", {}).items()}, data.get("gains", {})
+        if any(sum(abs(count) for _, count in each) != len(tensors[name][0].keep) for name, each in runs.items()):
+            raise ValueError("its gains do not match its rows")
+        gains = {name: tuple(float(gain) for gain, count in each for _ in range(count)) for name, each in runs.items()}
+        return cls(tensors, sizes, tuple(map(str, data["biases"])), removed, scales, gains)
 
     def __repr__(self) -> str:
         return f"Plan(cuts {len(self.tensors)} tensors{f', removes {len(self.removed)} modules' * bool(self.removed)})"
@@ -114,44 +127,54 @@ class Plan:
 
 def plan_for(graph: ChannelGraph, keep: Mask) -> Plan:
     """The plan that keeps exactly these channels of the graph."""
+    alive: dict[tuple[str, int], tuple[Mask, int]] = {}
+    shares: dict[str, Scores] = {}
+    for reading in graph.readings:
+        for key, (ids, groups) in reading.stored.items():
+            if not (mask := keep[ids]).all():
+                alive[key] = mask & alive[key][0] if key in alive else mask, groups
+        for name, counted in reading.sizes.items():
+            if not all(keep[ids].all() for ids in counted):
+                shares[name] = shares.get(name, np.array(list(map(len, counted)))) * [
+                    keep[ids].mean() for ids in counted
+                ]
     tensors: dict[str, tuple[AxisCut, ...]] = {}
-    for (name, axis), (ids, groups) in graph.stored.items():
-        if not (alive := keep[ids]).all():
-            cut = AxisCut(axis, len(ids), tuple(np.flatnonzero(alive).tolist()), groups)
-            tensors[name] = tuple(sorted((*tensors.get(name, ()), cut), key=lambda each: each.axis))
-    sizes = {
-        name: tuple(int(keep[ids].sum()) for ids in counted)
-        for name, counted in graph.sizes.items()
-        if not all(keep[ids].all() for ids in counted)
-    }
-    return Plan(tensors, sizes)
+    for (name, axis), (mask, groups) in alive.items():
+        cut = AxisCut(axis, len(mask), tuple(np.flatnonzero(mask).tolist()), groups)
+        tensors[name] = tuple(sorted((*tensors.get(name, ()), cut), key=lambda each: each.axis))
+    factors: dict[str, Scores] = {}
+    scales: dict[str, float] = {}
+    for scale in (each.scale for each in graph.heads if each.scale and not keep[each.scale.dims].all()):
+        scales |= {name: int(keep[scale.dims].sum()) ** power for name, power in scale.attributes.items()}
+        for name, rows in (item for item in scale.rows.items() if (item[0], 0) in alive):
+            factors.setdefault(name, np.ones(len(alive[name, 0][0])))[rows] = keep[scale.dims].mean() ** 0.5
+    gains = {name: tuple(each[alive[name, 0][0]].tolist()) for name, each in factors.items()}
+    sizes = {name: tuple(map(round, each.tolist())) for name, each in shares.items()}
+    return Plan(tensors, sizes, scales=scales, gains=gains)
 
 
 def plan_of(model: nn.Module) -> Plan:
     """Everything that has been cut from this model since it was built, whether as a whole or part by part."""
-    tensors: dict[str, tuple[AxisCut, ...]] = {}
-    sizes: dict[str, tuple[int, ...]] = {}
+    entries: dict[str, Any] = {key: {} for key in _HISTORY}
     biases: dict[str, None] = {}
-    removed: dict[str, str] = {}
     for module_name, module in model.named_modules():  # a part's history includes the cuts of what was around it
         if own := vars(module).get(_ATTRIBUTE):
             prefix = f"{module_name}." * bool(module_name)
-            tensors |= {prefix + name: cuts for name, cuts in own.tensors.items()}
-            sizes |= {prefix + name: widths for name, widths in own.sizes.items()}
+            for key in _HISTORY:
+                entries[key] |= {prefix + name: each for name, each in vars(own).get(key, {}).items()}
             biases |= {(prefix + name).rstrip("."): None for name in own.biases}
-            removed |= {prefix + name: kind for name, kind in own.removed.items()}
-    return Plan(tensors, sizes, tuple(biases), removed)
+    return Plan(**entries, biases=tuple(biases))
 
 
 def remember_plan(model: nn.Module, plan: Plan) -> None:
     """Add a cut to the history of the model and of each part that it touches, from which `save` writes the plan."""
     whole = plan_of(model).then(plan)
-    parts: dict[str, dict[str, dict[str, Any]]] = defaultdict(lambda: defaultdict(dict))
-    for kind, entries in {**vars(whole), "biases": dict.fromkeys(whole.biases)}.items():
-        for name, entry in entries.items():
+    parts: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(dict))
+    for kind in (*_HISTORY, "biases"):
+        for name, entry in (dict.fromkeys(whole.biases) if kind == "biases" else getattr(whole, kind)).items():
             path = name.split(".")
             for depth in range(len(path) + (kind == "biases")):
                 parts[".".join(path[:depth])][kind][".".join(path[depth:])] = entry
     for name, module in model.named_modules():
         if part := parts.get(name):
-            vars(module)[_ATTRIBUTE] = Plan(part["tensors"], part["sizes"], tuple(part["biases"]), part["removed"])
+            vars(module)[_ATTRIBUTE] = Plan(**{**part, "biases": tuple(part["biases"])})

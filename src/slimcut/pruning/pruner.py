@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from slimcut.graph.gates import Scores, channel_gates
 from slimcut.graph.layers import count_macs
 from slimcut.graph.layout import fast_copy
 from slimcut.graph.state import copy_with, stored_tensors
+from slimcut.graph.weight_norms import with_weight_norms
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.costs import Cost, CostModel, Gauge, count_params, tensor_bytes
@@ -27,7 +29,9 @@ from slimcut.pruning.plan import Plan
 from slimcut.pruning.recover.fold import cut_and_fold, foldable
 from slimcut.pruning.recover.mend import Cut, recover
 from slimcut.pruning.request import CHANNELS, Request
+from slimcut.pruning.rotation import rotated
 from slimcut.pruning.score.criteria import FROM_DATA, FROM_WEIGHTS
+from slimcut.pruning.score.emphasis import measure_emphasis
 from slimcut.pruning.score.gamma import gamma_channels
 from slimcut.pruning.select.aim import Aim
 from slimcut.pruning.select.choose import Steering, for_budget, for_selector, priced_steps
@@ -86,7 +90,8 @@ class Pruner:
         gauge: Gauge | None = None,
         steering: Steering | None = None,
     ) -> None:
-        self._analysis = Analysis(model, example, unused)
+        self._analysis = Analysis(model, example, unused, in_place=steering is not None)
+        self._weight_norms, self._turned = self._analysis.weight_norms, False
         model = self._analysis.model
         self.model, self.example, self._data, self._unused = model, example, data, unused
         self._parent: tuple[Pruner, nn.Module, Plan] | None = None  # of a variant, with what its refit aims at
@@ -102,9 +107,10 @@ class Pruner:
     def calibration(self) -> Calibration:
         assert self._data is not None
         calibration = self._data()
-        calibration.speed_up(
-            fast_copy(self.model, self.example), count_macs(self.graph.traces[0], batch_size(self.example))
-        )
+        model = fast_copy(self.model, self.example)
+        calibration.speed_up(model, count_macs(self.graph.traces[0], batch_size(self.example)))
+        if self.graph.heads:
+            calibration.emphasis = measure_emphasis(model, calibration)
         return calibration
 
     @property
@@ -121,7 +127,7 @@ class Pruner:
         if size:
             with_card(whole, card_of(whole).shrunk(tuple(self.example.shape[2:]), size))
         other = Pruner(cut_model(whole, shallower, share=True), example, self._data, self._unused, self._gauge)
-        other._parent = self, whole, shallower
+        other._parent, other._weight_norms = (self, whole, shallower), self._weight_norms
         if self.has_data:
             other.calibration = self.calibration.at(size) if size else self.calibration
         return other
@@ -132,8 +138,11 @@ class Pruner:
 
     def _size(self, model: nn.Module, request: Request) -> int:
         if "bytes" in request.budget and self._gauge.size:
-            return self._gauge.size(model)
-        return tensor_bytes(model, self._gauge)
+            return self._gauge.size(self._as_given(model))
+        return tensor_bytes(self._as_given(model), self._gauge)
+
+    def _as_given(self, model: nn.Module) -> nn.Module:
+        return with_weight_norms(model, self._weight_norms)
 
     def _latency(self, model: nn.Module) -> float:
         assert self._gauge.latency
@@ -146,24 +155,28 @@ class Pruner:
         if needs not in self._wholes:
             macs = count_macs(self.graph.traces[0], batch_size(self.example))
             latency = self._latency(self.model) if needs[1] else 0
-            self._wholes[needs] = Cost(count_params(self.model), macs, self._size(self.model, request), latency)
+            self._wholes[needs] = Cost(
+                count_params(self._as_given(self.model)), macs, self._size(self.model, request), latency
+            )
         return self._wholes[needs]
 
     @plain_modes()
     def scores(self, request: Request) -> Scores:
-        """Infinite for protected channels. The pass over the data happens once."""
+        """Infinite for protected channels. The pass over the data happens once, and first turns `model`'s heads."""
         graph, criterion = self._analysis.graph, request.methods(self.has_data)[0]
         spared = protected(graph, request.protect)
         if self._steering:
             self._scores[criterion] = self._steering.importance(graph)
         elif self._parent and criterion in FROM_DATA:
-            theirs, layers = self._parent[0].scores(request), self._parent[0].graph.producers
-            self._scores[criterion] = np.full(len(spared), np.inf)
-            for name in layers.keys() & graph.producers.keys():
-                self._scores[criterion][graph.producers[name]] = theirs[layers[name]]
+            theirs, self._scores[criterion] = self._parent[0].scores(request), np.full(len(spared), np.inf)
+            for old, new in zip(self._parent[0].graph.readings, graph.readings, strict=False):
+                for name in old.producers.keys() & new.producers.keys():
+                    self._scores[criterion][new.producers[name]] = theirs[old.producers[name]]
         elif criterion in FROM_WEIGHTS:
             self._scores[criterion] = FROM_WEIGHTS[criterion](self.model, graph)
         elif criterion not in self._scores:
+            if not self._turned:
+                self.model, self._turned = rotated(self.model, self.example, graph, self.calibration), True
             self._scores[criterion] = FROM_DATA[criterion](self.model, self.example, graph, self.calibration)
         return np.where(spared, np.inf, self._scores[criterion])
 
@@ -206,20 +219,18 @@ class Pruner:
 
         Turn `fold` off for an untrained model, whose removed channels emit nothing worth keeping.
         """
-        model, example, analysis = self.model, self.example, self._analysis
+        example, analysis = self.example, self._analysis
         criterion, before = request.methods(self.has_data)[0], self.whole(request)
-        budget, overhead = request.budget.of(before), before.bytes - tensor_bytes(model, self._gauge)
-        _, original, shallower = self._parent or (self, model, Plan())
+        budget, overhead = request.budget.of(before), before.bytes - tensor_bytes(self.model, self._gauge)
         if not self._parent:
             self.require_over(request)
         aim = Aim(budget, overhead + reserve)
         while True:
             graph = analysis.graph
-            predict = CostModel(model, example, graph, self._gauge, before.latency_ms)
-            gates, scores = (
-                self._gates(request),
-                self.scores(request) if channels else np.full(len(graph.pin_of), np.inf),
-            )
+            predict = CostModel(self.model, example, graph, self._gauge, before.latency_ms)
+            gates = self._gates(request)
+            scores = self.scores(request) if channels else np.full(len(graph.pin_of), np.inf)
+            _, original, shallower = self._parent or (self, self.model, Plan())
             if budget:
                 keep = for_budget(graph, scores, request, aim.room, predict, criterion in FROM_DATA, self._steering)
             else:
@@ -227,9 +238,11 @@ class Pruner:
             if not analysis.accepts(keep):
                 self._scores.clear()  # the graph has changed, and its channels have new numbers
                 continue
-            smaller, plan = cut_and_fold(model, example, graph, keep, gates if fold else np.full_like(gates, np.inf))
+            smaller, plan = cut_and_fold(
+                self.model, example, graph, keep, gates if fold else np.full_like(gates, np.inf)
+            )
             predicted = predict(keep)
-            after = replace(predicted, params=count_params(smaller), bytes=self._size(smaller, request))
+            after = replace(predicted, params=count_params(self._as_given(smaller)), bytes=self._size(smaller, request))
             if before.latency_ms and not (self._steering and self._steering.rough):
                 after = replace(after, latency_ms=self._latency(smaller))
             expected = replace(after, bytes=after.bytes + reserve)
@@ -256,7 +269,10 @@ class Pruner:
             reserve = max(reserve + 1, final.bytes - after.bytes)
             aim = Aim(budget, overhead + reserve)
 
-        widths = {name: (len(ids), int(keep[ids].sum())) for name, ids in graph.layers.items()}
+        widths = {
+            name: (len(ids), int(np.all([keep[each.layers.get(name, ids)] for each in graph.readings], 0).sum()))
+            for name, ids in graph.layers.items()
+        }
         warnings = [
             f"{name} loses over {_COLLAPSE:.0%} of its channels: {new} of {old} remain. {PROTECT}"
             for name, (old, new) in widths.items()
@@ -273,6 +289,7 @@ class Pruner:
         if mended is None:
             mended, recovery = smaller, "none"
         removed = float((~keep).sum() / max(1, (np.isfinite(scores) & ~graph.pinned).sum()))
+        mended, smaller = self._as_given(mended), self._as_given(smaller)
         return PruneResult(
             mended, plan, graph, before, final, widths, removed, criterion, recovery, smaller, tuple(warnings), example
         )
@@ -286,7 +303,8 @@ def _obstacles(graph: ChannelGraph) -> str:
         for (pin, count), line in zip(group.pins.items(), group.describe_pins(), strict=True)
         if group.consumers or (pin.operation and count > _FEW)
     ]
-    return "".join(f" {line}." for _, line in sorted(held, key=lambda item: -item[0])[:3])
+    lines = [line for _, line in sorted(held, key=lambda item: -item[0])[:3]]
+    return "".join(f" {line}." for line in (*lines, *islice(graph.describe_heads(), 1)))
 
 
 def _why_nothing(graph: ChannelGraph, gates: Scores, request: Request) -> str:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import rebuild_buckets
 from slimcut.graph.state import is_size, stored_tensors
+from slimcut.graph.trace import owner
 from slimcut.pruning.cut import cut, sliced
 from slimcut.pruning.plan import AxisCut, Plan, remember_plan
 
@@ -78,4 +79,6 @@ def _become(model: nn.Module, smaller: nn.Module, plan: Plan) -> None:
             old[name].grad = sliced(name, gradient, cuts)
     for module, changed in zip(model.modules(), smaller.modules(), strict=True):
         vars(module).update({key: value for key, value in vars(changed).items() if is_size(value) and value})
+    for name, scale in plan.scales.items():
+        setattr(model.get_submodule(owner(name)), name.rpartition(".")[2], scale)
     remember_plan(model, plan)

@@ -5,6 +5,7 @@ the next BatchNorm undoes any common scale, so gammas of different layers do not
 """
 
 from collections.abc import Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from slimcut.graph.gates import Scores
 from slimcut.graph.layers import LayerCall, layer_call
 from slimcut.graph.state import stored_tensors
 from slimcut.pruning.plan import Plan
-from slimcut.pruning.score.gamma import sums_along
+from slimcut.pruning.score.gamma import sums_along, telling_axes
 
 _MEMORY = 0.99  # for each step
 
@@ -36,8 +37,8 @@ def trained_by(optimisers: Sequence[Optimizer]) -> set[torch.Tensor]:
 def scarcer(graph: ChannelGraph, scores: Scores) -> Scores:
     """As a layer narrows, each channel that is left carries more. This also keeps one cut from emptying a layer."""
     scores = scores.copy()
-    for group in graph.groups:
-        ranked = group.ids[np.argsort(scores[group.ids], kind="stable")]
+    for ids in (*(group.ids for group in graph.groups), *(heads for heads, _ in graph.head_sets())):
+        ranked = ids[np.argsort(scores[ids], kind="stable")]
         scores[ranked] *= len(ranked) / np.arange(len(ranked), 0, -1)
     return scores
 
@@ -47,18 +48,22 @@ class Importance:
 
     def __init__(self, model: nn.Module, graph: ChannelGraph, optimisers: Sequence[Optimizer]) -> None:
         self._tensors, self._calls, self._optimisers = stored_tensors(model), readers(graph), optimisers
+        self._axes = {
+            name if axis == self._calls[name].in_axis else f"{name}:outputs": (name, axis)
+            for name, axis in telling_axes(graph, graph.traces)
+        }
         self._seen: dict[str, torch.Tensor] = {}
-        self.means: dict[str, torch.Tensor] = {}  # for each reader's inputs
+        self.means: dict[str, torch.Tensor] = {}  # along each of those axes
         self._hooks = [each.register_step_pre_hook(self._look) for each in optimisers]
 
     @torch.no_grad()
     def _look(self, optimiser: Optimizer, *_: Any) -> None:
         own = trained_by([optimiser])
         scale = getattr(optimiser, "grad_scale", None)  # a fused optimiser gets its gradients still scaled
-        for name, call in self._calls.items():
+        for key, (name, axis) in self._axes.items():
             if (weight := self._tensors[name]) in own and weight.grad is not None:
-                change = sums_along(weight * weight.grad, call.in_axis, call.groups)
-                self._seen[name] = change if scale is None else change / scale
+                change = sums_along(weight * weight.grad, axis, self._calls[name].groups if axis else 1)
+                self._seen[key] = change if scale is None else change / scale
 
     def settle(self) -> None:
         """End a step. Every step counts alike, however large its gradients, and one that overflowed not at all."""
@@ -72,19 +77,19 @@ class Importance:
 
     def follow(self, plan: Plan) -> None:
         for name, means in self.means.items():
-            if columns := plan.axis(name, self._calls[name].in_axis):
+            if columns := plan.axis(*self._axes[name]):
                 self.means[name] = means[list(columns.keep)]
 
     def of_channels(self, graph: ChannelGraph) -> Scores:
         """Infinite for a channel that a frozen layer reads, since that layer could not learn to do without it."""
         scores = np.full(len(graph.pin_of), 1e-20)
         trained = trained_by(self._optimisers)
-        for name, call in readers(graph).items():
-            ids = graph.stored[name, call.in_axis].ids
+        for (key, (name, axis)), reading in product(self._axes.items(), graph.readings):
+            ids = reading.stored[name, axis].ids
             if self._tensors[name] not in trained:
                 scores[ids] = np.inf
-            elif name in self.means:
-                np.add.at(scores, ids, self.means[name].cpu().numpy())
+            elif key in self.means:
+                np.add.at(scores, ids, self.means[key].cpu().numpy())
         return scarcer(graph, scores)
 
     def stop(self) -> None:

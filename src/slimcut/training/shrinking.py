@@ -24,7 +24,7 @@ from slimcut.pruning.plan import AxisCut, Plan
 from slimcut.pruning.pruner import Pruner, PruneResult, plain_modes
 from slimcut.pruning.request import Request
 from slimcut.pruning.select.choose import Steering
-from slimcut.pruning.verify.analysis import analyze
+from slimcut.pruning.verify.analysis import Analysis
 from slimcut.training.carrying import cut_in_place, layers_of
 from slimcut.training.importance import Importance, readers, trained_by
 from slimcut.training.team import ALONE, Team
@@ -56,8 +56,9 @@ class Shrinker:
         self._wrapped, self._model = model, layers_of(model)[-1]
         self._example, self._optimisers, self._goal, self._twins, self._team = example, optimisers, goal, twins, team
         with plain_modes():
-            graph = analyze(self._model, example, unused=goal.unused)
+            graph = Analysis(self._model, example, goal.unused, in_place=True).graph
         self._readers, self._importance = readers(graph), Importance(self._model, graph, optimisers)
+        self._blended = {key for key, axis in graph.stored.items() if np.isin(axis.ids, graph.blended).any()}
         self._load, problem = 1.0, None
         try:
             if team.leads:
@@ -139,17 +140,18 @@ class Shrinker:
     def _fade(self, plan: Plan | None) -> None:
         """Mark what to pull to zero: the channels' gammas and betas, and the weights that read them.
 
-        With the readers at zero the cut is exact for any activation, and for channels that have no BatchNorm.
+        With the readers at zero the cut is exact for any activation, and for channels that have no BatchNorm. A
+        channel that is blended with others, as under LayerNorm, fades in every tensor that has it.
         """
         self._fading = plan
         self._marks: list[tuple[torch.Tensor, torch.Tensor]] = []
         tensors, trained = stored_tensors(self._model), trained_by(self._optimisers)
         in_norms = {each for norm in batch_norms(self._model) for each in norm.parameters(recurse=False)}
-        for name in plan.tensors if plan else ():
+        for name, cuts in plan.tensors.items() if plan else ():
             tensor, call = tensors[name], self._readers.get(name)
-            columns = plan and plan.axis(name, call.in_axis if call else 0)
-            if columns and tensor in trained and (call or tensor in in_norms):
-                self._marks.append((tensor, _going(tensor, columns)))
+            for each in cuts if tensor in trained else ():
+                if (each.axis == call.in_axis if call else tensor in in_norms) or (name, each.axis) in self._blended:
+                    self._marks.append((tensor, _going(tensor, each)))
         if self._phase == self._phases:
             self._importance.stop()
 
@@ -192,7 +194,7 @@ class Shrinker:
 def _going(tensor: torch.Tensor, columns: AxisCut) -> torch.Tensor:
     """1 where the cut removes and 0 elsewhere, to broadcast over the tensor."""
     going = torch.from_numpy(~columns.mask).to(tensor).view(columns.groups, -1)
-    if columns.axis == 0:
-        return going.view(-1, *[1] * (tensor.ndim - 1))
-    rows = going.repeat_interleave(len(tensor) // columns.groups, 0) if columns.groups > 1 else going
+    if columns.groups == 1:
+        return going.view(-1, *[1] * (tensor.ndim - 1 - columns.axis))
+    rows = going.repeat_interleave(len(tensor) // columns.groups, 0)
     return rows.view(*rows.shape, *[1] * (tensor.ndim - 2))

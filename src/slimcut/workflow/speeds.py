@@ -73,6 +73,7 @@ def try_cuts(inputs: Inputs, exporter: Exporter, requests: Sequence[Request], tr
             if not enough and (request.threshold is None or not trains):
                 raise
     pins = [line for group in pruner.graph.groups for line in group.describe_pins()]
+    pins += pruner.graph.describe_heads()
     return Trial(whole, time.monotonic() - start, export, dict(exporter.kept), pins)
 
 

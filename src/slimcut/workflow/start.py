@@ -78,6 +78,6 @@ def narrowed(
 def _before_training(graph: ChannelGraph) -> Scores:
     """With nothing learnt yet, halving any layer is taken to hurt alike. So costly layers end up narrow."""
     scores = np.zeros(len(graph.pin_of))
-    for ids in graph.producers.values():
-        scores[ids] += 1 / len(ids)
+    for ids in (ids for each in graph.readings for ids in each.producers.values()):
+        np.add.at(scores, ids, 1 / len(ids))
     return scarcer(graph, scores)

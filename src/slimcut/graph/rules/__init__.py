@@ -5,9 +5,9 @@ from typing import Any
 
 from slimcut.errors import SlimcutError, first_line, raise_if_out_of_memory
 from slimcut.graph._dispatch import operator_name
-from slimcut.graph.flow import Flow
-from slimcut.graph.layers import BATCH_NORMS, WEIGHTED
-from slimcut.graph.rules import channelwise, joining, reshaping, weighted
+from slimcut.graph.flow import OF_LAYER, Flow
+from slimcut.graph.layers import BATCH_NORMS, LAYER_NORMS, PRODUCTS, WEIGHTED, layer_call
+from slimcut.graph.rules import blending, channelwise, joining, reshaping, weighted
 from slimcut.graph.trace import STILL_STORED, Op
 
 Rule = Callable[[Flow, Op], None]
@@ -17,6 +17,7 @@ LIKE = "empty_like zeros_like ones_like full_like rand_like randn_like"
 VIEWS = "view _unsafe_view squeeze unsqueeze"
 SPLITS = "split split_with_sizes unsafe_split unsafe_split_with_sizes"
 COPIES = "alias detach clone _to_copy lift_fresh"
+REDUCTIONS = "mean sum amax amin max min var std var_mean std_mean logsumexp linalg_vector_norm"
 RESAMPLING = """
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
     avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d
@@ -37,9 +38,12 @@ _TABLE: list[tuple[Rule, str]] = [
     (channelwise.spatial, RESAMPLING),
     (channelwise.unpool, "max_unpool2d max_unpool3d"),
     (channelwise.per_channel, "torchvision::roi_align"),
-    (channelwise.along, "mean sum prod amax amin max min var std var_mean std_mean logsumexp linalg_vector_norm"),
-    (channelwise.along, "_softmax _log_softmax cumsum flip roll sort topk"),
-    (channelwise.across, "native_layer_norm native_group_norm"),
+    (channelwise.along, "prod _softmax _safe_softmax _log_softmax cumsum flip roll sort topk"),
+    (channelwise.lookup, "embedding index index_select"),
+    (blending.reduction, REDUCTIONS),
+    (blending.layer_norm, " ".join(LAYER_NORMS)),
+    (blending.group_norm, "native_group_norm"),
+    (blending.product, " ".join(PRODUCTS)),
     (channelwise.factory, FACTORIES),
     (reshaping.view, VIEWS),
     (reshaping.restride, "as_strided"),
@@ -77,8 +81,10 @@ def register_rule(operation: Any, rule: Rule | str) -> None:
 
 def apply_rule(flow: Flow, op: Op) -> None:
     rule = _RULES.get(op.name, channelwise.elementwise if op.pointwise else None)
-    if op.name in STILL_STORED and op.inputs[0].name:
-        return  # a cast or transpose of a stored tensor is that tensor still
+    if op.outputs and op.outputs[0].name and (op.name in STILL_STORED or op.outputs[0].part):
+        return  # a cast, transpose or part of a stored tensor is that tensor still
+    sure = OF_LAYER if layer_call(op) else max(map(flow.how_sure, flow.surest(op.inputs)), default=0)
+    flow.sureness.update({value.id: sure for value in op.outputs})
     if not op.outputs:
         flow.pin_inputs(op, "takes them out of PyTorch" if op.data_dependent else "gave no result on the example")
     elif rule is None:

@@ -1,6 +1,6 @@
 """Rules for operations that treat each channel on its own, as long as they work along other axes."""
 
-from slimcut.graph.flow import Flow
+from slimcut.graph.flow import Flow, Layout
 from slimcut.graph.trace import Op
 
 _MIXES = "works across channels"
@@ -9,9 +9,7 @@ _MIXES = "works across channels"
 def elementwise(flow: Flow, op: Op) -> None:
     """Inputs broadcast against each other, and channels that meet become one."""
     rank = len(op.outputs[0].shape)
-    # A stored tensor adapts to the activations it meets, so it chooses the axis only when there are none.
-    leaders = [value for value in op.inputs if value.id in flow.layouts] or op.inputs
-    for leader in leaders:
+    for leader in flow.surest(op.inputs):
         if layout := flow.layout(op, leader):
             break
     else:
@@ -57,7 +55,7 @@ def unpool(flow: Flow, op: Op) -> None:
     flow.assign(op, op.outputs[0], 1, values)
 
 
-def _dims(op: Op) -> set[int]:
+def axes_of(op: Op) -> set[int]:
     """The axes that an operation works along. None given means all."""
     rank = len(op.inputs[0].shape)
     dims = op.args.get("dim", op.args.get("dims"))
@@ -68,17 +66,31 @@ def _dims(op: Op) -> set[int]:
 def along(flow: Flow, op: Op) -> None:
     """Reductions, softmax, flips and the like, along the axes in `dim` or `dims`, which may disappear."""
     layout = flow.layout(op, op.inputs[0])
-    if not layout or len(op.inputs) > 1 or layout.axis in _dims(op):
+    if not layout or len(op.inputs) > 1 or layout.axis in axes_of(op):
         return flow.pin_inputs(op, _MIXES)
     dropped = len(op.outputs[0].shape) < len(op.inputs[0].shape)
-    axis = layout.axis - sum(dropped and dim < layout.axis for dim in _dims(op))
+    axis = layout.axis - sum(dropped and dim < layout.axis for dim in axes_of(op))
     for output in op.outputs:
         flow.assign(op, output, axis, layout.ids)
 
 
-def across(flow: Flow, op: Op) -> None:
-    """Normalisation whose statistics span channels: removing one would change all the others."""
-    flow.pin_inputs(op, "normalises across channels")
+def lookup(flow: Flow, op: Op) -> None:
+    """Indexing by tensors, as in an embedding or a table of relative positions. Channels lie on another axis."""
+    table, result = op.inputs[0], op.outputs[0]
+    for index in op.inputs[1:]:
+        flow.pin(op, flow.identities(index), "takes them for positions")
+    rank = len(table.shape)
+    indexed = [op.args.get("dim", 0) % rank]
+    if op.name == "index":
+        indexed = [axis for axis, index in enumerate(op.args["indices"]) if index]
+    others = [axis for axis in range(rank) if table.shape[axis] > 1 and not indexed[0] <= axis <= indexed[-1]]
+    layout = Layout(others[-1], flow.channels(op, table, others[-1])) if table.name and others else None
+    layout = layout or flow.layouts.get(table.id)
+    if not layout or layout.axis not in others or len(indexed) <= indexed[-1] - indexed[0]:
+        return flow.pin_inputs(op, "picks among them")
+    if table.name:
+        flow.blend(layout.ids)
+    flow.assign(op, result, layout.axis + (len(result.shape) - rank) * (layout.axis > indexed[0]), layout.ids)
 
 
 def factory(flow: Flow, op: Op) -> None:

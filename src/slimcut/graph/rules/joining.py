@@ -17,9 +17,9 @@ def cat(flow: Flow, op: Op) -> None:
     result = op.outputs[0]
     dim = op.args["dim"] % len(result.shape)
     parts = [value for value in op.args["tensors"] if math.prod(value.shape)]
-    layout = next(filter(None, (flow.layouts.get(value.id) for value in parts)), None)
+    layout = next(filter(None, (flow.layout(op, value) for value in flow.surest(parts))), None)
     if not layout:
-        return flow.pin_inputs(op, "joins stored tensors")
+        return
     ids = [flow.channels(op, value, layout.axis) for value in parts]
     if op.name == "cat" and dim == layout.axis:
         return flow.assign(op, result, dim, np.concatenate(ids))

@@ -30,9 +30,12 @@ def view(flow: Flow, op: Op) -> None:
         return flow.assign(op, result, axes[0], layout.ids)
     block = np.tile(np.repeat(layout.ids, inner // strides[axes[-1] + 1]), strides[axes[0]] // span).reshape(sizes)
     varying = [index for index in range(len(sizes)) if np.diff(block, axis=index).any()] or [0]
-    # view(n, 2, -1) shrinks the last axis and view(n, -1, 2) the first; only a replay can tell them apart.
-    varying.sort(key=sizes.__getitem__)  # the longest is the likeliest
-    chosen = varying[-2] if len(varying) > 1 and flow.falls_back(op) else varying[-1]
+    if result.id in flow.attended:  # into heads, then places in a head, and maybe into queries, keys and values
+        varying = [index for index in varying if axes[index] not in flow.attended[result.id]] or varying
+        chosen = varying[-2:][0 if flow.by_heads else -1]
+    else:  # view(n, 2, -1) shrinks the last axis and view(n, -1, 2) the first; only a replay can tell them apart
+        varying.sort(key=sizes.__getitem__)  # the longest is the likeliest
+        chosen = varying[-2] if len(varying) > 1 and flow.falls_back(op) else varying[-1]
     flow.assign(op, result, axes[chosen], _tie_rows(flow, np.moveaxis(block, chosen, 0)))
 
 
@@ -50,25 +53,32 @@ def _tie_rows(flow: Flow, block: Ids) -> Ids:
     return rows[:, 0]
 
 
+def axes_order(op: Op) -> list[int]:
+    """For each axis of a permutation's result, the input's axis that it was."""
+    rank = len(op.inputs[0].shape)
+    order = list(op.args.get("dims", range(rank)))
+    if op.name != "permute":
+        first, second = op.args.get("dim0", 0), op.args.get("dim1", -1)
+        order[first], order[second] = order[second], order[first]
+    return [dim % rank for dim in order]
+
+
 def permute(flow: Flow, op: Op) -> None:
     if layout := flow.layout(op, op.inputs[0]):
-        rank = len(op.inputs[0].shape)
-        order = list(op.args.get("dims", range(rank)))
-        if op.name != "permute":
-            first, second = op.args.get("dim0", 0), op.args.get("dim1", -1)
-            order[first], order[second] = order[second], order[first]
-        flow.assign(op, op.outputs[0], [dim % rank for dim in order].index(layout.axis), layout.ids)
+        flow.assign(op, op.outputs[0], axes_order(op).index(layout.axis), layout.ids)
 
 
 def expand(flow: Flow, op: Op) -> None:
-    """`expand` and `repeat`. One channel spread over axis 1 is taken to follow the channels that it will meet."""
+    """`expand` and `repeat`. One value spread over an axis is taken to follow the channels that it will meet."""
     source, result = op.inputs[0], op.outputs[0]
     added = len(result.shape) - len(source.shape)
     if layout := flow.layout(op, source):
         axis = layout.axis + added
         flow.assign(op, result, axis, np.tile(layout.ids, result.shape[axis] // len(layout.ids)))
-    elif op.name == "expand" and not added and source.shape[1:2] == (1,):
-        flow.assign(op, result, 1, flow.fresh(result.shape[1]))
+    elif op.name == "expand" and not added:
+        spread = [axis for axis in range(1, len(source.shape)) if source.shape[axis] < result.shape[axis]]
+        for axis in spread[:1]:
+            flow.assign(op, result, axis, flow.fresh(result.shape[axis]))
 
 
 def pixel_shuffle(flow: Flow, op: Op) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from slimcut.graph.flow import Flow
-from slimcut.graph.layers import layer_call
+from slimcut.graph.layers import DEFORMED, layer_call
 from slimcut.graph.trace import Op
 
 
@@ -22,7 +22,13 @@ def weighted(flow: Flow, op: Op) -> None:
         flow.tie(inputs, flow.stored_axis(op, call.weight, call.in_axis, call.groups if call.in_axis else 1))
         outputs = flow.stored_axis(op, call.weight, call.out_axis, call.groups if call.out_axis else 1)
         flow.balance(inputs, call.groups)
-        flow.balance(outputs, call.groups)
+        flow.balance(outputs, call.part.of if call.part else call.groups)
+        outputs = call.own(outputs)
+    if op.name == DEFORMED:
+        flow.balance(inputs, op.args["offset_groups"])
+        flow.blend(inputs)  # a constant is sampled outside the map too
+        for key in ("offset", "mask"):
+            flow.pin(op, flow.identities(op.args[key]), "takes them for positions")
     if call.bias and call.bias.shape[-1:] == (width,):
         flow.tie(outputs, flow.channels(op, call.bias, len(call.bias.shape) - 1))
     flow.assign(op, op.outputs[0], 1, outputs)

@@ -19,10 +19,13 @@ class Moments:
     def __init__(self, centred: bool = True) -> None:
         self._centred = centred
         self.rows = 0
-        self._weight = 0.0
+        self._weight = self._distinct = 0.0
 
-    def add(self, patches: torch.Tensor, targets: torch.Tensor, weight: float = 1) -> None:
-        """(parts, rows, columns), which is overwritten, and (parts, rows, outputs). Each row counts `weight` times."""
+    def add(self, patches: torch.Tensor, targets: torch.Tensor, weight: float = 1, distinct: float = 1) -> None:
+        """(parts, rows, columns), which is overwritten, and (parts, rows, outputs). Each row counts `weight` times.
+
+        If rows repeat, they tell only as much as the share `distinct` of them would.
+        """
         parts, rows, columns = patches.shape
         if not self.rows:
             self.mean = patches.new_zeros(parts, 1, columns)
@@ -30,6 +33,7 @@ class Moments:
             self._gram = patches.new_zeros(parts, columns, columns)
             self._cross = patches.new_zeros(parts, columns, targets.shape[2])
         self.rows += rows
+        self._distinct += distinct * rows
         self._weight += weight * rows
         if self._centred:
             # Chan's update. Measured from this point, the rows also carry the term for the mean's movement.
@@ -53,7 +57,7 @@ class Moments:
         """The Cholesky factor of `gram` plus a ridge, and that ridge. Fewer rows get a stronger one."""
         variances = gram.diagonal(dim1=1, dim2=2)
         floor = _DEAD * variances.mean(1, keepdim=True) + _DEAD**2 * variances.mean() + 1e-12 * self._weight
-        ridge = (_LEAST_RIDGE + _RIDGE * gram.shape[1] / self.rows) * (variances + floor)
+        ridge = (_LEAST_RIDGE + _RIDGE * gram.shape[1] / self._distinct) * (variances + floor)
         for _ in range(6):
             variances += ridge
             factor, failed = torch.linalg.cholesky_ex(gram)  # reads the lower triangle only

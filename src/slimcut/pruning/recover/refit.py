@@ -15,16 +15,16 @@ import torch
 from torch import nn
 
 from slimcut.graph.example import batch_size, tensors_in
-from slimcut.graph.layers import LayerCall, applied, epsilon_of, layer_call
+from slimcut.graph.layers import DEFORMED, LayerCall, applied, epsilon_of, layer_call
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import Op
 from slimcut.progress import progress_bar
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.linear.moments import Moments
-from slimcut.pruning.linear.unfolding import Unfolding, places_per_sample, rows_at, sample_places
+from slimcut.pruning.linear.unfolding import Unfolding, distinct_share, places_per_sample, rows_at, sample_places
 from slimcut.pruning.plan import Plan
-from slimcut.pruning.recover.tails import Tail, find_tails, step_of
+from slimcut.pruning.recover.tails import REARRANGING, Tail, find_tails, step_of
 from slimcut.pruning.verify.check import kept_outputs
 
 _BATCH, _BATCH_VALUES = 256, 52_000_000  # samples at most, and numbers in the largest feature map
@@ -41,6 +41,7 @@ class _Visit:
     call: LayerCall
     args: Mapping[str, Any]
     run: Callable[..., Any]
+    shape: torch.Size  # of its output
     number: int  # of calls to this layer before it
 
 
@@ -54,28 +55,29 @@ class _Follower:
 
     def __call__(self, op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
         result, call = run(), layer_call(op)
-        if call and call.weight in self._tails and result.numel():
-            visit = _Visit(op, call, args, run, self._calls[call.weight])
-            self._calls[call.weight] += 1
-            self._advance(result, visit, self._tails[call.weight].steps)
+        if call and call.key in self._tails and result.numel():
+            visit = _Visit(op, call, args, run, result.shape, self._calls[call.key])
+            self._calls[call.key] += 1
+            self._advance(result, visit, self._tails[call.key].steps)
         else:
             for _, visit, steps in [self._pending.pop(id(each)) for each in args.values() if id(each) in self._pending]:
-                if steps[0] == step_of(op):
-                    self._advance(next(tensors_in(result)), visit, steps[1:])
+                if steps[0] == step_of(op) or op.name in REARRANGING:
+                    self._advance(next(tensors_in(result)), visit, steps[op.name not in REARRANGING :])
         return result
 
     def _advance(self, value: torch.Tensor, visit: _Visit, steps: tuple[str, ...]) -> None:
         if steps:
             self._pending[id(value)] = value, visit, steps
         else:
-            self._arrive(visit, value)
+            self._arrive(visit, value.movedim(self._tails[visit.call.key].axis, 1))
 
 
 class _Fit:
     """One layer of the cut model, whose tensors it changes in place."""
 
     def __init__(self, op: Op, call: LayerCall, tail: Tail, tensors: Mapping[str, torch.Tensor]) -> None:
-        self.unfolding, self._tail, self._weight = Unfolding.of(op, call), tail, tensors[call.weight].detach()
+        self.unfolding, self._tail = Unfolding.of(op, call), tail
+        self._weight = call.own(tensors[call.weight].detach())
         self._back = torch.zeros_like(self.unfolding.matrix(self._weight))  # the way to its old weights
         self._factor = self._back.new_ones(op.outputs[0].shape[1])
         self._bias, self._mean = tensors[tail.bias].detach() if tail.bias else None, None
@@ -84,18 +86,27 @@ class _Fit:
             self._factor = (tensors[norm.args["running_var"].name].float() + epsilon_of(norm)).rsqrt()
             if gamma := norm.args["weight"]:
                 self._factor = self._factor * tensors[gamma.name].detach().float()
+        if tail.scale:
+            self._factor = self._factor * tensors[tail.scale].detach().float().flatten()
         faint = (_FAINT * self._factor.abs().median()).square() + 1e-30
         self._inverse = self._factor / (self._factor.square() + faint)
         self._moments = Moments(centred=bool(tail.bias or tail.norm))
 
-    def update(self, visit: _Visit, value: torch.Tensor, places: torch.Tensor, wanted: torch.Tensor, turn: int) -> None:
+    def update(
+        self, visit: _Visit, value: torch.Tensor, places: torch.Tensor, wanted: torch.Tensor, turn: int, views: int
+    ) -> None:
         unfolding, actual = self.unfolding, rows_at(value, places)
         error = wanted - actual
         if self._tail.rectified and turn > 1:  # fit the output after the ReLU, as in Zhang et al. (2015)
             error = _OVERSHOOT * torch.where(wanted > 0, error, -actual.relu())
-        patches = unfolding.patches(visit.op, visit.args[visit.call.input_arg], value, places)
+        inputs = visit.args[visit.call.input_arg]
+        if visit.op.name == DEFORMED:
+            patches = unfolding.sampled(inputs, visit.run, places)
+        else:
+            patches = unfolding.patches(visit.op, inputs, visit.shape, places)
         # Later batches met better layers upstream, so they weigh more.
-        self._moments.add(patches, unfolding.by_part(error * self._inverse) / unfolding.blocks, turn**_RECENCY)
+        targets = unfolding.by_part(error * self._inverse) / unfolding.blocks
+        self._moments.add(patches, targets, turn**_RECENCY, distinct_share(places) / views)
         matrix, intercept = self._moments.solve(self._back)
         self._back -= matrix
         step, shift = self.unfolding.write(matrix, torch.empty_like(self._weight)), self.unfolding.summed(intercept)
@@ -104,8 +115,8 @@ class _Fit:
             self._bias += shift
         elif self._mean is not None:
             self._mean -= shift
-        factor, shift = (each.to(value.dtype).view(-1, *[1] * (value.ndim - 2)) for each in (self._factor, shift))
-        value.addcmul_(applied(visit.call, visit.args, visit.run, step).add_(shift), factor)
+        change, rows = applied(visit.call, visit.args, visit.run, step).movedim(1, -1), value.movedim(1, -1)
+        rows.addcmul_(change.add_(shift.to(change.dtype)).reshape(rows.shape), self._factor.to(value.dtype))
 
 
 def refit(
@@ -121,27 +132,28 @@ def refit(
     for op, call in ((op, call) for op in trace.ops if (call := layer_call(op))):
         exact = exact and call.weight == next(earlier, None)
         exact = exact and (call.depthwise or not plan.axis(call.weight, call.in_axis))
-        if not exact and (tail := tails.get(call.weight)) and call.weight not in fixed:
-            fits[call.weight] = _Fit(op, call, replace(tail, bias=None) if tail.bias in fixed else tail, tensors)
+        if not exact and (tail := tails.get(call.key)) and call.weight not in fixed:
+            fits[call.key] = _Fit(op, call, replace(tail, bias=None) if tail.bias in fixed else tail, tensors)
     tails = {name: tails[name] for name in fits}
     wanted: dict[tuple[str, int], tuple[torch.Size, torch.Tensor, torch.Tensor]] = {}
 
     def note(visit: _Visit, value: torch.Tensor) -> None:
-        each = places_per_sample(fits[visit.call.weight].unfolding.columns, calibration.count)
-        places = sample_places(value, each * batch_size(batch), turn)
+        each = places_per_sample(fits[visit.call.key].unfolding.columns, calibration.count)
+        places = sample_places(value, each * batch_size(batch), turn, calibration.emphasis.get(visit.call.key))
         rows = kept_outputs(plan, visit.call, rows_at(value, places))
-        wanted[visit.call.weight, visit.number] = value[:, 0].shape, places, rows
+        wanted[visit.call.key, visit.number] = value[:, 0].shape, places, rows
 
     def update(visit: _Visit, value: torch.Tensor) -> None:
-        noted = wanted.pop((visit.call.weight, visit.number), None)
+        noted = wanted.pop((visit.call.key, visit.number), None)
         if noted and noted[0] == value[:, 0].shape:
-            fits[visit.call.weight].update(visit, value, *noted[1:], turn)
+            fits[visit.call.key].update(visit, value, *noted[1:], turn, views)
 
     maps = (value for op in whole.ops for value in op.outputs if not value.name)
     largest = max(math.prod(value.shape) for value in maps)
     size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest))
+    views = calibration.views
     with progress_bar("refitting") as advance:
         for turn, batch in enumerate(calibration.stream(size), 1):
             calibration.run(original, batch, _Follower(tails, note))
             calibration.run(student, batch, _Follower(tails, update))
-            advance(turn * size / calibration.samples)
+            advance(turn * size / calibration.samples / views)

@@ -9,15 +9,14 @@ from torch import nn
 
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.gates import Scores, channel_gates
-from slimcut.graph.layers import layer_call
 from slimcut.graph.layout import fast_copy
 from slimcut.graph.record import watch
 from slimcut.graph.state import stored_tensors
 from slimcut.progress import tracked
 from slimcut.pruning.calibration import Calibration
-from slimcut.pruning.score.gamma import channel_scores, per_channel, squared_norms
+from slimcut.pruning.score.gamma import channel_scores, per_channel, squared_norms, telling_axes, with_heads
 from slimcut.pruning.score.reconstruction import reconstruction_errors
-from slimcut.pruning.score.sensitivity import gradients_of
+from slimcut.pruning.score.taps import gradients_of
 
 _TAYLOR_BATCHES, _TAYLOR_PARTS = 32, 4
 
@@ -32,15 +31,14 @@ def _norm(model: nn.Module, graph: ChannelGraph) -> Scores:
     scores: Scores = np.sqrt(squared_norms(graph, stored_tensors(model)))
     for group in graph.groups:
         scores[group.ids] /= scores[group.ids].mean() + 1e-30
-    return scores
+    return with_heads(graph, stored_tensors(model), scores)
 
 
 def _taylor(model: nn.Module, example: Any, graph: ChannelGraph, calibration: Calibration) -> Scores:
     """The squared first-order change of the outputs when a channel's consumers lose it (Molchanov et al., 2019)."""
     model = fast_copy(model, example)
     parameters = dict(model.named_parameters())
-    calls = {call.weight: call for op in graph.traces[0].ops if (call := layer_call(op)) and not call.depthwise}
-    calls = {name: call for name, call in calls.items() if name in parameters}
+    axes = [(name, axis) for name, axis in telling_axes(graph, graph.traces[:1]) if name in parameters]
     scores = np.zeros(len(graph.pin_of))
     reached = set()
     generator = torch.Generator().manual_seed(0)
@@ -48,13 +46,17 @@ def _taylor(model: nn.Module, example: Any, graph: ChannelGraph, calibration: Ca
         for part in batch.chunk(_TAYLOR_PARTS) if isinstance(batch, torch.Tensor) else [batch]:
             total = calibration.distance.probe(watch(model, part, gradients=True), generator)
             changes = np.zeros(len(scores))
-            for name, gradient in zip(calls, gradients_of(total, [parameters[name] for name in calls]), strict=True):
+            gradients = gradients_of(total, [parameters[name] for name, _ in axes])
+            for (name, axis), gradient in zip(axes, gradients, strict=True):
                 if gradient is not None:
                     reached.add(name)
-                    changes += per_channel(graph, name, calls[name].in_axis, gradient * parameters[name])
+                    changes += sum(
+                        per_channel(each, name, axis, gradient * parameters[name]) for each in graph.readings
+                    )
             scores += changes**2
-    for name in calls.keys() - reached:
-        scores[graph.stored[name, calls[name].in_axis].ids] = np.inf
+    for key in (key for key in axes if key[0] not in reached):
+        for reading in graph.readings:
+            scores[reading.stored[key].ids] = np.inf
     return scores
 
 

@@ -1,6 +1,6 @@
 """The gamma criterion: |gamma| as in Network Slimming (Liu et al., 2017), or weight norm without one."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.flow import Ids
 from slimcut.graph.gates import Scores, gamma_name, magnitudes
 from slimcut.graph.layers import layer_call
+from slimcut.graph.trace import Trace
 
 
 def gamma_channels(graph: ChannelGraph) -> dict[str, Ids]:
@@ -28,7 +29,7 @@ def channel_scores(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], gat
         np.add.at(total, ids, magnitudes(tensors[name]))
         np.add.at(count, ids, 1)
     scores: Scores = np.minimum(total / np.maximum(count, 1), gates)
-    bare = (count == 0) & ~graph.pinned
+    bare = (count == 0) & ~graph.pinned & ~graph.is_head
     if bare.any():
         norms = squared_norms(graph, tensors)
         known = np.sort(scores[(count > 0) & ~graph.pinned])
@@ -37,6 +38,17 @@ def channel_scores(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], gat
             ranks = (np.arange(len(ids)) + 0.5) / max(len(ids), 1)
             ranked = known[(ranks * len(known)).astype(int)] if len(known) else ranks
             scores[ids[np.argsort(norms[ids], kind="stable")]] = ranked + 1e-12 * ranks  # tied gammas keep the order
+    return with_heads(graph, tensors, scores)
+
+
+def with_heads(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor], scores: Scores) -> Scores:
+    """Heads are ranked by weight norm, and go last. If they cannot be narrowed, they lose the share that all do."""
+    if graph.by_heads:
+        norms, known = squared_norms(graph.by_heads, tensors), np.sort(scores[~graph.pinned & ~graph.is_head])
+        for ids, narrows in graph.head_sets():
+            ranks = (np.arange(len(ids)) + 1) / (len(ids) + 1)
+            ranked = known[(ranks * len(known)).astype(int)] if len(known) else ranks
+            scores[ids[np.argsort(norms[ids], kind="stable")]] = known[-1] + ranks if narrows else ranked
     return scores
 
 
@@ -47,6 +59,15 @@ def squared_norms(graph: ChannelGraph, tensors: Mapping[str, torch.Tensor]) -> S
     for name, axis in sorted({(call.weight, call.out_axis) for call in calls if call and not call.depthwise}):
         norms += per_channel(graph, name, axis, tensors[name].float().square())
     return norms
+
+
+def telling_axes(graph: ChannelGraph, traces: Iterable[Trace]) -> list[tuple[str, int]]:
+    """The weights and axes at which a channel's loss shows: where a layer reads it, or makes it for attention alone."""
+    calls = (layer_call(op) for trace in traces for op in trace.ops if op.outputs)
+    mixing = {call.weight: call for call in calls if call and not call.depthwise}.values()
+    unread = np.setdiff1d(graph.contracted, np.concatenate([graph.contracted[:0], *graph.consumers.values()]))
+    making = [call for call in mixing if np.isin(graph.stored[call.weight, call.out_axis].ids, unread).any()]
+    return [*((call.weight, call.in_axis) for call in mixing), *((call.weight, call.out_axis) for call in making)]
 
 
 def per_channel(graph: ChannelGraph, weight: str, axis: int, values: torch.Tensor) -> Scores:

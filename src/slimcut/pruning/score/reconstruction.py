@@ -24,7 +24,14 @@ from slimcut.graph.trace import Op
 from slimcut.progress import tracked
 from slimcut.pruning.calibration import Calibration, joined
 from slimcut.pruning.linear.moments import Moments
-from slimcut.pruning.linear.unfolding import MOST_COLUMNS, Unfolding, places_per_sample, rows_at, sample_places
+from slimcut.pruning.linear.unfolding import (
+    MOST_COLUMNS,
+    Unfolding,
+    distinct_share,
+    places_per_sample,
+    rows_at,
+    sample_places,
+)
 from slimcut.pruning.score.sensitivity import Sensitivity, Trial, measure_sensitivities
 from slimcut.pruning.score.surgeon import Reader, removal_errors
 
@@ -43,7 +50,7 @@ class _Seen:
 @dataclass
 class _Consumer:
     unfolding: Unfolding
-    ids: Ids  # (parts, width)
+    ids: Ids  # (readings of the graph, parts, width)
     mean: torch.Tensor
     precision: torch.Tensor
     dead: torch.Tensor  # (parts, width)
@@ -61,16 +68,16 @@ class _Consumer:
             seen.moments.dead(),
             matrix.unflatten(2, (seen.unfolding.taps, -1)),
         )
-        return cls(seen.unfolding, ids.reshape(len(matrix), -1), mean, precision, dead, matrix, variances)
+        return cls(seen.unfolding, ids.reshape(len(ids), len(matrix), -1), mean, precision, dead, matrix, variances)
 
 
 def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, calibration: Calibration) -> Scores:
     """Infinite for channels that the data says nothing about, and 0 for those that eval mode does not read."""
     model = fast_copy(model, example)
+    calls = {call.key: call for op in graph.traces[0].ops if (call := layer_call(op)) and not call.depthwise}
     reads = {
-        call.weight: graph.stored[call.weight, call.in_axis].ids
-        for op in graph.traces[0].ops
-        if (call := layer_call(op)) and not call.depthwise
+        name: np.stack([each.stored[call.weight, call.in_axis].ids for each in graph.readings])
+        for name, call in calls.items()
     }
     reads = {name: ids for name, ids in reads.items() if not graph.pinned[ids].all()}
     # Sensitivity is measured on other samples than the covariance, so that it exposes a fit that only memorised.
@@ -78,19 +85,19 @@ def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, c
     first, second = calibration.head[:split], calibration.head[split:]
     batches = joined(tracked(first, "covariances"), 4 * batch_size(first[0]))
     seen = _observe(model, reads, batches, sum(map(batch_size, first)), calibration)
-    tensors = stored_tensors(model)
+    stored = stored_tensors(model)
+    tensors = {name: call.own(stored[call.weight]) for name, call in calls.items()}
     consumers = {name: _Consumer.of(seen.pop(name), tensors[name], reads[name]) for name in list(seen)}
     trials = {
         name: _trial_cut(consumer, tensors[name], graph)
         for name, consumer in tracked(consumers.items(), "trial cuts")
         if consumer.matrix.shape[1] <= MOST_COLUMNS
     }
-    _weigh(consumers, trials, measure_sensitivities(model, trials, tracked(second, "sensitivities"), calibration))
-
-    scores = np.zeros(len(graph.pin_of))
+    found, scores = measure_sensitivities(model, graph, trials, tracked(second, "sensitivities"), calibration)
+    _weigh(consumers, trials, found)
     for channels, places in tracked(_families(consumers, graph), "ranking"):
         readers = [_reader(consumers[name], part, channels) for name, part in places]
-        scores[channels] = removal_errors(readers).numpy()
+        scores[channels] += removal_errors(readers).numpy()
     for name in reads.keys() - consumers.keys():
         scores[reads[name]] = np.inf
     return scores
@@ -103,12 +110,12 @@ def _observe(
 
     def intercept(op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
         output, call = run(), layer_call(op)
-        if call and call.weight in reads and output.numel():
-            seen, inputs = found.setdefault(call.weight, _Seen(Unfolding.of(op, call, False))), args[call.input_arg]
+        if call and call.key in reads and output.numel():
+            seen, inputs = found.setdefault(call.key, _Seen(Unfolding.of(op, call, False))), args[call.input_arg]
             count = batch_size(batch) * places_per_sample(seen.unfolding.columns, samples)
-            rows = rows_at(inputs, sample_places(inputs, count, seen.moments.rows))
-            rows = rows.unflatten(1, (-1, seen.unfolding.width)).transpose(0, 1)
-            seen.moments.add(rows, rows[:, :, :0])
+            places = sample_places(inputs, count, seen.moments.rows, calibration.emphasis.get(call.key))
+            rows = rows_at(inputs, places).unflatten(1, (-1, seen.unfolding.width)).transpose(0, 1)
+            seen.moments.add(rows, rows[:, :, :0], distinct=distinct_share(places))
             seen.variances += rows_at(output, sample_places(output, count, seen.batches)).var(0, correction=0)
             seen.batches += 1
         return output
@@ -127,7 +134,7 @@ def _trial_cut(consumer: _Consumer, weight: torch.Tensor, graph: ChannelGraph) -
     importance = unfolding.by_part(1 / (consumer.variances + 0.1 * consumer.variances.mean() + 1e-30)[None])
     needs = (importance @ matrix.square().sum(2))[:, 0] / precision.diagonal(dim1=1, dim2=2)
     change, errors = torch.zeros_like(matrix), matrix.new_zeros(unfolding.call.groups, *[matrix.shape[1]] * 2)
-    for part, free in enumerate(~graph.pinned[consumer.ids] & ~consumer.dead.numpy()):
+    for part, free in enumerate(~graph.pinned[consumer.ids].all(0) & ~consumer.dead.numpy()):
         ranked = torch.from_numpy(np.flatnonzero(free))[needs[part][free].argsort()]
         gone = ranked[: max(1, round(_TRIAL_SHARE * len(ranked)))]
         solved = (lost := matrix[part][..., gone]) @ torch.linalg.inv(precision[part][gone[:, None], gone])
@@ -160,18 +167,18 @@ def _families(consumers: Mapping[str, _Consumer], graph: ChannelGraph) -> list[t
     """Channels that the same parts of the same layers read equally often, with those layers and parts."""
     read_by: dict[int, list[tuple[str, int, int]]] = defaultdict(list)
     for name, consumer in consumers.items():
-        for part, ids in enumerate(consumer.ids):
+        for part, ids in enumerate(consumer.ids.swapaxes(0, 1)):
             channels, counts = np.unique(ids[~graph.pinned[ids]], return_counts=True)
             for channel, count in zip(channels.tolist(), counts.tolist(), strict=True):
                 read_by[channel].append((name, part, count))
-    families: dict[tuple[tuple[str, int, int], ...], list[int]] = defaultdict(list)
+    families: dict[tuple[tuple[tuple[str, int, int], ...], bool], list[int]] = defaultdict(list)
     for channel in sorted(read_by):
-        families[tuple(read_by[channel])].append(channel)
-    return [(np.array(channels), [place[:2] for place in places]) for places, channels in families.items()]
+        families[tuple(read_by[channel]), bool(graph.is_head[channel])].append(channel)
+    return [(np.array(channels), [place[:2] for place in places]) for (places, _), channels in families.items()]
 
 
 def _reader(consumer: _Consumer, part: int, channels: Ids) -> Reader:
-    ids = consumer.ids[part]
+    ids = next(each for each in consumer.ids[:, part] if channels[0] in each)
     positions = np.flatnonzero(np.isin(ids, channels))
     columns = torch.from_numpy(positions[np.argsort(ids[positions], kind="stable")])
     weights = consumer.matrix[part].flatten(0, 1)[:, columns]

@@ -1,19 +1,27 @@
 """Measure how much the model's outputs feel an error in each layer, for all layers in one backward pass."""
 
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from slimcut.errors import SlimcutError, raise_if_out_of_memory
+from slimcut.errors import SlimcutError
+from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.example import batch_size
+from slimcut.graph.flow import Layout
+from slimcut.graph.gates import Scores
 from slimcut.graph.layers import LayerCall, applied, layer_call
-from slimcut.graph.trace import Op
+from slimcut.graph.trace import Op, Site
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.linear.unfolding import rows_at, sample_places
+from slimcut.pruning.score.blends import BLENDS
+from slimcut.pruning.score.taps import Tap
+from slimcut.pruning.verify.reference import blended_argument, blended_axes
 
 _PLACES = 16  # a sample
 
@@ -34,72 +42,70 @@ class Sensitivity:
 
 
 def measure_sensitivities(
-    model: nn.Module, trials: Mapping[str, Trial], batches: Iterable[Any], calibration: Calibration
-) -> dict[str, Sensitivity]:
-    """By weight name, leaving out the layers that no gradient reaches.
+    model: nn.Module, graph: ChannelGraph, trials: Mapping[str, Trial], batches: Iterable[Any], calibration: Calibration
+) -> tuple[dict[str, Sensitivity], Scores]:
+    """By layer, without those that no gradient reaches; and each channel's harm where it is blended with others.
 
     A trial's error meets the gradient over the whole map before it is squared, so errors that add up under global
     pooling count in full.
     """
     found: dict[str, Sensitivity] = {}
+    harms, blends = np.zeros(len(graph.pin_of)), _blends(graph)
     generator = torch.Generator().manual_seed(0)
     samples = 0
-    for seed, batch in enumerate(batches):
-        count = batch_size(batch)
+
+    def of_layer(call: LayerCall, error: torch.Tensor, gradient: torch.Tensor) -> None:
+        moves = _by_sample((gradient * error).sum(tuple(range(1, error.ndim)), dtype=torch.float32), count)
+        rows = rows_at(gradient, sample_places(gradient, _PLACES * count, seed))
+        rows = rows.unflatten(1, (call.groups, -1)).transpose(0, 1)
+        layer = found.setdefault(call.key, Sensitivity(rows.new_zeros(()), 0))
+        layer.gradients = layer.gradients + rows.mT @ rows
+        layer.harm += float(moves.square().sum())
+
+    @torch.no_grad()
+    def of_blend(op: Op, args: dict[str, Any], layout: Layout, gradient: torch.Tensor) -> None:
+        moves = _by_sample(BLENDS[op.name](op, args, gradient, layout.axis), count).cpu()
+        ids, inverse = np.unique(layout.ids, return_inverse=True)
+        harms[ids] += (
+            torch.zeros(len(moves), len(ids)).index_add_(1, torch.from_numpy(inverse), moves).square().sum(0).numpy()
+        )
+
+    def note(op: Op, args: dict[str, Any], run: Callable[..., Any], output: torch.Tensor) -> Callable[..., None] | None:
+        if (call := layer_call(op)) and (trial := trials.get(call.key)):
+            error = applied(call, args, run, trial.weight).add_(trial.shift.view(-1, *[1] * (output.ndim - 2)))
+            return partial(of_layer, call, error)
+        if layouts := blends.get(op.site):
+            layout = layouts[visits[op.site] % len(layouts)]
+            visits[op.site] += 1
+            if layout and args[blended_argument(op)].shape[layout.axis :][:1] == layout.ids.shape:
+                return partial(of_blend, op, args, layout)
+        return None
+
+    for seed, batch in enumerate(batches):  # noqa: B007 (the functions above read it)
+        count, visits, tap = batch_size(batch), Counter[Site](), Tap(note)
         samples += count
-        tap = _Tap(trials)
         try:
             total = calibration.distance.probe(calibration.run(model, batch, tap, gradients=True), generator)
         except SlimcutError:  # it runs only without gradients, as when it calls numpy()
-            return {}
-        for (call, error), gradient in zip(tap.errors, tap.gradients(total), strict=True):
-            if gradient is None or not 0 < gradient.abs().amax() < torch.inf:
-                continue
-            moves = (gradient * error).sum(tuple(range(1, error.ndim)), dtype=torch.float32)
-            moves = moves.view(count, -1).sum(1) if len(moves) % count == 0 else moves.sum()
-            rows = rows_at(gradient, sample_places(gradient, _PLACES * count, seed))
-            rows = rows.unflatten(1, (call.groups, -1)).transpose(0, 1)
-            layer = found.setdefault(call.weight, Sensitivity(rows.new_zeros(()), 0))
-            layer.gradients = layer.gradients + rows.mT @ rows
-            layer.harm += float(moves.square().sum())
+            break
+        for add, gradient in tap.with_gradients(total):
+            add(gradient)
     for layer in found.values():
         layer.harm /= samples
-    return found
+    if not harms[graph.contracted].any():  # nothing else speaks for queries and keys
+        harms[graph.contracted] = np.inf
+    return found, harms / max(1, samples)
 
 
-def gradients_of(total: torch.Tensor | None, inputs: list[Any]) -> tuple[torch.Tensor | None, ...]:
-    """None wherever there is no gradient, as in a model that was written for inference alone."""
-    try:
-        return torch.autograd.grad(total, inputs, allow_unused=True) if total is not None else (None,) * len(inputs)
-    except RuntimeError as error:
-        raise_if_out_of_memory(error)
-        return (None,) * len(inputs)
+def _by_sample(moves: torch.Tensor, count: int) -> torch.Tensor:
+    return torch.unflatten(moves, 0, (count if len(moves) % count == 0 else 1, -1)).sum(1)
 
 
-class _Tap:
-    """Notes each layer's trial error, and the place in the autograd graph where its gradient will pass."""
-
-    def __init__(self, trials: Mapping[str, Trial]) -> None:
-        self._trials = trials
-        self.errors: list[tuple[LayerCall, torch.Tensor]] = []
-        self._edges: list[GradientEdge] = []
-        self._last: tuple[LayerCall, torch.Tensor, torch.Tensor] | None = None
-
-    def _settle(self) -> None:
-        """An output joins the graph once its operation returns, and the next may already overwrite it."""
-        if self._last and self._last[2].grad_fn:
-            self.errors.append(self._last[:2])
-            self._edges.append(get_gradient_edge(self._last[2]))
-        self._last = None
-
-    def __call__(self, op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
-        self._settle()
-        output, call = run(), layer_call(op)
-        if call and (trial := self._trials.get(call.weight)) and output.numel():
-            error = applied(call, args, run, trial.weight).add_(trial.shift.view(-1, *[1] * (output.ndim - 2)))
-            self._last = call, error, output
-        return output
-
-    def gradients(self, total: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
-        self._settle()
-        return gradients_of(total, self._edges)
+def _blends(graph: ChannelGraph) -> dict[Site, list[Layout | None]]:
+    """For each call from a line, in order, where it blends channels that can be cut."""
+    found = defaultdict(list)
+    for op in (op for op in graph.traces[0].ops if op.name in BLENDS):
+        layout = graph.layouts[0].get(op.args[blended_argument(op)].id)
+        counts = layout and layout.axis in blended_axes(op) and not graph.pinned[layout.ids].all()
+        found[op.site].append(layout if counts else None)
+    return dict(found)

@@ -110,7 +110,7 @@ def _prices(
 
 def for_selector(graph: ChannelGraph, gates: Scores, scores: Scores, request: Request) -> Mask:
     """Unless the request names a multiple, widths are aligned as far as the selector's meaning allows."""
-    shares, free = request.shares(), np.isfinite(scores) & ~graph.pinned
+    shares, free = request.shares(), np.isfinite(scores) & ~graph.pinned & ~graph.is_head
     if isinstance(shares, dict):  # these spell the widths out
         return by_ratios(graph, scores, named_shares(graph, shares), request.round_to or 1, False)
     if shares is None:
@@ -118,6 +118,7 @@ def for_selector(graph: ChannelGraph, gates: Scores, scores: Scores, request: Re
     else:
         groups = [group.ids[free[group.ids]] for group in graph.groups]
         asked = [(ids, shares) for ids in (groups if request.scope == "layer" else [np.flatnonzero(free)])]
+        asked += [(ids, shares) for ids, narrows in graph.head_sets() if not narrows and np.isfinite(scores[ids]).all()]
         select = partial(by_ratios, graph, _in_step(graph, scores), asked)
     exact = select(request.round_to or 1, False)
     for multiple in () if request.round_to else _MULTIPLES[:-1]:

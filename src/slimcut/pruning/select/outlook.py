@@ -59,6 +59,6 @@ class Outlook:
 def _inside(graph: ChannelGraph, block: Block) -> Mask:
     """The channels that only the block makes."""
     inside, outside = np.zeros((2, len(graph.pin_of)), bool)
-    for name, ids in graph.producers.items():
+    for name, ids in (item for each in graph.readings for item in each.producers.items()):
         (inside if block.holds(name) else outside)[ids] = True
     return np.asarray(inside & ~outside)

@@ -27,8 +27,9 @@ def layers_named(graph: ChannelGraph, pattern: str) -> dict[str, Ids]:
 def protected(graph: ChannelGraph, patterns: Iterable[str]) -> Mask:
     mask = np.zeros(len(graph.pin_of), bool)
     for pattern in patterns:
-        for ids in layers_named(graph, pattern).values():
-            mask[ids] = True
+        for reading in graph.readings:
+            for ids in layers_named(reading, pattern).values():
+                mask[ids] = True
     return mask
 
 

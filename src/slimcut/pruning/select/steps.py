@@ -3,7 +3,9 @@
 After any number of steps every balance holds, no tensor is empty, and widths are the multiples asked for.
 """
 
+import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -41,7 +43,11 @@ def order_steps(
     worth = np.bincount(bundle_of, scores) / sizes
     _spare_one_everywhere(graph, bundle_of, worth)
 
-    families = _families(graph, bundle_of)
+    # With each head's size aligned, a layer stays so however many heads it loses.
+    sizes_of_heads = {f"{at} places": each.ids for at, each in enumerate(graph.heads) if len(each.ids)}
+    aligned_axes = {**graph.producers, **sizes_of_heads}
+    heads = {f"{at} heads": ids for at, (ids, _) in enumerate(graph.head_sets())}
+    families = _families({**aligned_axes, **heads}, bundle_of)
     movable: dict[str, int] = defaultdict(int)
     for members, widths in families:
         if np.isfinite(worth[members]).any():
@@ -52,8 +58,8 @@ def order_steps(
         ranked = members[np.argsort(worth[members], kind="stable")]
         removed = np.arange(1, np.isfinite(worth[members]).sum() + 1)
         aligned = np.ones(len(removed), bool)
-        for layer, width in widths.items():
-            full = len(graph.producers[layer])
+        for layer, width in (item for item in widths.items() if item[0] in aligned_axes):
+            full = len(aligned_axes[layer])
             multiple = min(round_to, 1 << max(0, (full // 4).bit_length() - 1)) if adaptive else round_to
             # Other families in the layer round themselves; what cannot move at all counts here.
             aligned &= (full - movable[layer] + width * (len(members) - removed)) % multiple == 0
@@ -73,19 +79,21 @@ def order_steps(
 def _bundles(graph: ChannelGraph, scores: Scores) -> Ids:
     """Bundle channels so that removing any whole bundle takes equally from every part of every balance."""
     bundle_of = np.arange(len(scores))
-    for parts in graph.balances:
+    for parts in (parts for reading in graph.readings for parts in reading.balances):
         bundles, local = np.unique(bundle_of[parts], return_inverse=True)
         counts = np.stack([np.bincount(row, minlength=len(bundles)) for row in local.reshape(parts.shape)])
         uneven = (counts != counts[0]).any(0)
         if not uneven.any():
             continue
         rows = [np.flatnonzero(uneven & (row > 0)) for row in counts]
-        if sum(map(len, rows)) == uneven.sum() and len(set(counts.sum(0)[uneven])) == 1:
+        if sum(map(len, rows)) == uneven.sum() and all(np.ptp(counts.sum(0)[row]) == 0 for row in rows):
             # Each bundle lies in one part, so the weakest of each part can go together, then the next weakest.
-            worth = np.bincount(bundle_of, scores)[bundles]
-            matched = bundles[np.stack([row[np.argsort(worth[row], kind="stable")] for row in rows])]
+            worth, steps = np.bincount(bundle_of, scores)[bundles], math.gcd(*map(len, rows))
+            matched = bundles[
+                np.hstack([row[np.argsort(worth[row], kind="stable")].reshape(steps, -1) for row in rows])
+            ]
             renamed = np.arange(len(scores))
-            renamed[matched] = matched[0]
+            renamed[matched] = matched[:, :1]
         else:  # matching by position always balances
             matched = bundle_of[parts]
             renamed = components(len(scores), [(row, matched[0]) for row in matched[1:]])
@@ -95,18 +103,16 @@ def _bundles(graph: ChannelGraph, scores: Scores) -> Ids:
 
 def _spare_one_everywhere(graph: ChannelGraph, bundle_of: Ids, worth: Scores) -> None:
     """Make the best bundle of every tensor unremovable, so that nothing is emptied."""
-    axes = [axis.ids for axis in graph.stored.values()]
-    axes += [layout.ids for layouts in graph.layouts for layout in layouts.values()]
-    distinct = {ids.tobytes(): ids for ids in axes if len(ids)}
+    distinct = {ids.tobytes(): ids for ids in graph.axes() if len(ids)}
     for ids in sorted(distinct.values(), key=len):  # narrow first: their spare may serve the wide ones too
         bundles = bundle_of[ids][::-1]
         worth[bundles[np.argmax(worth[bundles])]] = np.inf
 
 
-def _families(graph: ChannelGraph, bundle_of: Ids) -> list[tuple[Ids, dict[str, int]]]:
+def _families(layers: Mapping[str, Ids], bundle_of: Ids) -> list[tuple[Ids, dict[str, int]]]:
     """Bundles that are interchangeable, each family with the width that one bundle takes from each layer."""
     widths: dict[int, list[tuple[str, int]]] = defaultdict(list)
-    for layer, ids in graph.producers.items():
+    for layer, ids in layers.items():
         bundles, counts = np.unique(bundle_of[ids], return_counts=True)
         for bundle, count in zip(bundles.tolist(), counts.tolist(), strict=True):
             widths[bundle].append((layer, count))

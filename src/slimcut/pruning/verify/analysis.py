@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from slimcut.graph.record import record, record_modes
 from slimcut.graph.replay import first_divergence
 from slimcut.graph.state import copy_with
 from slimcut.graph.trace import Site, owner
+from slimcut.graph.weight_norms import weight_norms, without_weight_norms
 from slimcut.progress import progress_bar
 from slimcut.pruning.cut import cut
 from slimcut.pruning.plan import plan_for
@@ -32,7 +34,8 @@ _SECONDS_A_MODULE = 0.01
 class Analysis:
     """Owns the graph, which gains pins whenever a cut fails."""
 
-    def __init__(self, model: nn.Module, example: Any, unused: Collection[str] = ()) -> None:
+    def __init__(self, model: nn.Module, example: Any, unused: Collection[str] = (), in_place: bool = False) -> None:
+        """Unless the model is to be cut `in_place`, the graph is that of a copy without weight or spectral norm."""
         if not isinstance(model, nn.Module):
             raise SlimcutError(f"The model must be a torch.nn.Module, not {type(model).__name__}.")
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel) or hasattr(model, "_orig_mod"):
@@ -40,22 +43,39 @@ class Analysis:
             raise SlimcutError(f"The model is wrapped in {type(model).__name__}. Pass model.{inner} instead.")
         if any(nn.parameter.is_lazy(each) or each.is_meta for each in model.parameters()):
             raise SlimcutError("The model has lazy or meta parameters. Give them values first, as by running it once.")
-        self.model, self.example = model, example = unmasked(model), example
+        model = unmasked(model)
+        self.weight_norms = {} if in_place else weight_norms(model)
+        self.model, self.example = model, example = without_weight_norms(model) if self.weight_norms else model, example
         self._unused = [unused] if isinstance(unused, str) else unused
-        self._fallbacks: dict[Site, Fallback] = {}
-        # A forward pass may change the model: a cache, a counter, a buffer. So each one starts from a copy.
+        self._fallbacks: tuple[dict[Site, Fallback], ...] = ({}, {})  # for each of the graph's readings
         self._stale: set[str] = set()  # kept widths that the forward pass turned out to depend on
+        self._follows_heads = False  # until the rest is settled
         with progress_bar("following the channels", _SECONDS_A_MODULE * len(list(model.modules()))):
+            # A forward pass may change the model: a cache, a counter, a buffer. So each one starts from a copy.
             traces = record_modes(copy_with(model, {}), example)
             self._traces = (*traces, *other_branches(model, example, traces))
-            self._build()
-            while not self.accepts(self._probe(), numerically=False):
-                pass
+            self._settle()
+            if self.graph.heads:
+                self._follows_heads = True
+                self._settle()
+
+    def _settle(self) -> None:
+        self._build()
+        while not self.accepts(self._probe(), numerically=False):
+            pass
 
     def _build(self) -> None:
-        self._proved = graph = build_graph(self.model, self._traces, self._fallbacks, self._unused)
-        self._widths = {name: ids for name, ids in kept_widths(self.model, graph).items() if name not in self._stale}
-        self.graph = replace(graph, sizes={**self._widths, **graph.sizes})
+        proved = [build_graph(self.model, self._traces, self._fallbacks[0], self._unused)]
+        if self._follows_heads:
+            proved.append(build_graph(self.model, self._traces, self._fallbacks[1], self._unused, proved[0]))
+        widths = [
+            {name: ids for name, ids in kept_widths(self.model, each).items() if name not in self._stale}
+            for each in proved
+        ]
+        self._widths = widths[0].keys()
+        widths[1:] = [{name: ids for name, ids in each.items() if name in self._widths} for each in widths[1:]]
+        guessed = [replace(each, sizes={**own, **each.sizes}) for each, own in zip(proved, widths, strict=True)]
+        self._proved, self.graph = (reduce(ChannelGraph.with_heads, each) for each in (proved, guessed))
 
     def _probe(self) -> Mask:
         """A cut through every group, at scattered positions and to differing depths."""
@@ -67,17 +87,22 @@ class Analysis:
 
     def accepts(self, keep: Mask, numerically: bool = True) -> bool:
         """Whether this cut is right. If it is not, the graph changes so that the next plan avoids the fault."""
-        fault = None if keep.all() else self._find_fault(self.graph, keep, numerically)
+        graph, fault = self.graph, self._find_fault(self.graph, keep, numerically)
         if fault is None:
             return True
-        if self._widths and self._find_fault(self._proved, keep, numerically) != fault:
-            self._leave_stale(self._traces[fault.trace].ops[fault.index].module)
-            return False
+        reading = int(not keep[graph.is_head].all())
+        if reading and (also := self._find_fault(graph, keep | graph.is_head, numerically)):  # not the heads' doing
+            reading, fault, keep = 0, also, keep | graph.is_head
         op = self._traces[fault.trace].ops[fault.index]
-        fallback = next_fallback(self.graph, fault, keep, self._fallbacks.get(op.site))
+        if self._widths:
+            plain = self._find_fault(self._proved, keep, numerically)
+            if not plain or (plain.trace, plain.index) > (fault.trace, fault.index):
+                self._leave_stale(op.module)
+                return False
+        fallback = next_fallback(graph.readings[reading], fault, keep, self._fallbacks[reading].get(op.site))
         if fallback is None:
             raise SlimcutError(f"No cut of this model can be checked: {Pin.at(op, fault.why)}.")
-        self._fallbacks[op.site] = fallback
+        self._fallbacks[reading][op.site] = fallback
         self._build()
         return False
 
@@ -88,10 +113,12 @@ class Analysis:
             module = owner(module)
         kind = type(self.model.get_submodule(module))
         alike = {name for name in self._widths if type(self.model.get_submodule(owner(name))) is kind}
-        self._stale |= alike or self._widths.keys()
+        self._stale |= alike or self._widths
         self._build()
 
     def _find_fault(self, graph: ChannelGraph, keep: Mask, numerically: bool) -> Fault | None:
+        if keep.all():
+            return None
         plan = plan_for(graph, keep)
         smaller = cut(self.model, plan)
         for number, trace in enumerate(self._traces):
@@ -99,7 +126,7 @@ class Analysis:
             replayed = record(runner, self.example, trace.train, shapes=trace.shapes)
             if fault := first_divergence(graph, number, replayed, keep):
                 return fault
-        return check_plan(self.model, self.example, plan, self._traces) if numerically else None
+        return check_plan(self.model, self.example, plan, graph, keep) if numerically else None
 
 
 def analyze(model: nn.Module, example: Any, *, unused: Collection[str] = ()) -> ChannelGraph:

@@ -1,4 +1,5 @@
-"""Check a plan numerically: the cut model must equal the original with the removed channels' consumers zeroed.
+"""Check a plan numerically: the cut model must equal the original with the removed channels' consumers zeroed,
+and with LayerNorm, attention and the like working over the channels that stay.
 
 Real weights can hide a wrong cut: a zero gamma makes any order right, and a deep network with random statistics
 ignores its input. So both models get random values in every tensor that is cut, and the output of each convolution
@@ -8,19 +9,23 @@ input, no rounding error builds up, and a mismatch points at the layer that has 
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 
+from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.example import reshaped
 from slimcut.graph.fallbacks import Fault
+from slimcut.graph.flow import Mask
 from slimcut.graph.layers import LayerCall, layer_call
 from slimcut.graph.record import Interrupt, record
 from slimcut.graph.state import copy_with, stored_tensors
-from slimcut.graph.trace import Op, Trace
+from slimcut.graph.trace import Op, Trace, Value
 from slimcut.pruning.cut import cut
 from slimcut.pruning.plan import Plan
+from slimcut.pruning.verify.reference import BLENDING, blended_argument, over_kept
 
 _TOLERANCE = 1e-4  # relative
 _TF32_TOLERANCE = 2e-3  # GPUs may convolve float32 with 10 bits of mantissa
@@ -46,22 +51,26 @@ def kept_inputs(plan: Plan, call: LayerCall, like: torch.Tensor) -> torch.Tensor
 
 
 def kept_outputs(plan: Plan, call: LayerCall, output: torch.Tensor) -> torch.Tensor:
-    """The channels of the original layer's output that the cut layer still makes."""
+    """The channels of the original layer's output that the cut layer still makes, as it scales them."""
     rows = plan.axis(call.weight, 0 if call.depthwise else call.out_axis)
-    return output[:, torch.from_numpy(rows.mask.repeat(output.shape[1] // rows.size))] if rows else output
+    if not rows:
+        return output
+    mask = call.own(rows.mask)
+    kept = output[:, torch.from_numpy(mask.repeat(output.shape[1] // len(mask)))]
+    gains = plan.gains.get(call.weight)
+    return kept * call.own(kept.new_tensor(gains)).view(-1, *[1] * (kept.ndim - 2)) if gains else kept
 
 
-def check_plan(model: nn.Module, example: Any, plan: Plan, traces: tuple[Trace, ...]) -> Fault | None:
-    """The first place where the cut model gives other values, in the mode of any of `traces`."""
+def check_plan(model: nn.Module, example: Any, plan: Plan, graph: ChannelGraph, keep: Mask) -> Fault | None:
+    """The first place where the cut model gives other values, in the mode of any of the graph's traces."""
     generator = torch.Generator().manual_seed(0)
     tensors = stored_tensors(model)
     randomised = {name: _random_like(tensors[name], generator) for name in plan.tensors}
     reference = copy_with(model, randomised, share=True)
     smaller = cut(reference, plan, share=True)
-    for number, trace in enumerate(traces):
-        expected = _Expected(
-            reference, example if trace.shapes is None else reshaped(example, trace.shapes), plan, trace.train
-        )
+    for number, trace in enumerate(graph.traces):
+        given = example if trace.shapes is None else reshaped(example, trace.shapes)
+        expected = _Expected(reference, given, plan, trace.train, partial(graph.kept, number, keep=keep))
         wrong = expected.first_mismatch(smaller)
         # The positive control: a check that passes a layer with its inputs rotated has proved nothing.
         if wrong is None and expected.consumers and expected.first_mismatch(smaller, spoil=True) is None:
@@ -100,7 +109,9 @@ def _close(actual: torch.Tensor, expected: torch.Tensor) -> bool:
 class _Expected:
     """What each layer of the cut model must give, and the noise that then goes on in its place."""
 
-    def __init__(self, reference: nn.Module, example: Any, plan: Plan, train: bool) -> None:
+    def __init__(
+        self, reference: nn.Module, example: Any, plan: Plan, train: bool, kept: Callable[[Value], dict[int, Mask]]
+    ) -> None:
         self._example, self._train = example, train
         self._layers: list[tuple[torch.Tensor, torch.Tensor]] = []
         self._outputs: list[torch.Tensor] = []
@@ -108,8 +119,9 @@ class _Expected:
         generator = torch.Generator().manual_seed(1)
 
         def intercept(op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
-            call = layer_call(op)
-            if not call:
+            if op.name in BLENDING:
+                return over_kept(op, args, run, kept(op.args[blended_argument(op)]))
+            if not (call := layer_call(op)):
                 return without_chance(op, args, run)
             inputs = args[call.input_arg]
             if (mask := kept_inputs(plan, call, inputs)) is not None:
