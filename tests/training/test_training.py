@@ -13,7 +13,7 @@ import slimcut
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.request import Request
 from slimcut.training.loop import Course
-from slimcut.training.optimisers import Muon, orthogonalised
+from slimcut.training.optimisers import Muon, orthogonalise
 from slimcut.training.shrinking import Goal
 from slimcut.training.small_maps import SmallMaps, convolve
 from slimcut.workflow.recipe import load_recipe
@@ -65,7 +65,8 @@ def test_mixed_precision_trains_and_shrinks(data, monkeypatch, half):
 def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape, scale):
     left, _, right = torch.linalg.svd(torch.randn(shape), full_matrices=False)
     sizes = scale * torch.logspace(0, -1.2, min(shape))
-    core = left.T @ orthogonalised(left * sizes @ right) @ right.T
+    orthogonalise([matrix := left * sizes @ right])
+    core = left.T @ matrix @ right.T
     torch.testing.assert_close(core, core.diag().diag(), atol=2e-3, rtol=0)
     assert 0.6 < core.diag().min() <= core.diag().max() < 1.3
 

@@ -22,7 +22,8 @@ from slimcut.progress import tracked
 MEMORY_LIMIT = 500_000_000  # bytes of pixels for one split
 _CHUNK = 256
 _GEOMETRY = ("image_size", "crop", "interpolation", "resize", "fill", "mask_values", "ignore", "full_size")
-_EVAL_PIXELS = 128 * 32 * 32
+_EVAL_PIXELS, _ACCELERATED = 128 * 32 * 32, 16  # in a batch; how many times as many on an accelerator
+_PREPARED_PIXELS = 8_000_000
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 Prepare = Callable[[torch.Tensor, torch.Tensor], Batch]
@@ -87,7 +88,8 @@ class Batches:
     ) -> Iterator[Batch]:
         """Every image once. No batch has a single image if that can be avoided: models may squeeze it."""
         order = torch.arange(len(self)) if order is None else order
-        size, generator = max(8, _EVAL_PIXELS // math.prod(self.card.shape)), torch.Generator().manual_seed(0)
+        most = _EVAL_PIXELS * (1 if self.device.type == "cpu" else _ACCELERATED)
+        size, generator = max(8, most // math.prod(self.card.shape)), torch.Generator().manual_seed(0)
         parts = order.tensor_split(math.ceil(len(order) / size)) if len(order) else ()
         for indices, pixels in self._read(tracked(parts, label) if label else parts):
             if flip or shift:
@@ -131,7 +133,11 @@ class Batches:
         mirrored = ((torch.rand(count, generator=generator) < 0.5) & flip).to(self.device)
         draws = (2 * torch.rand(count, 5, generator=generator) - 1).to(self.device)
         seeds = torch.randint(2**31, (count,), generator=generator)
-        for indices, pixels in self._read(each.tensor_split(part[1])[part[0]] for each in batches):
+        parts = [each.tensor_split(part[1])[part[0]] for each in batches]
+        # A GPU waits for each list of indices that it is sent, so it prepares many batches at once.
+        many = self.device.type != "cpu" and self._pixels is not None and not self._prepare
+        size = max(1, many * _PREPARED_PIXELS // (batch_size * math.prod(self.card.shape)))
+        for indices, pixels in self._read(torch.cat(parts[at : at + size]) for at in range(0, len(parts), size)):
             own = indices.to(self.device)
             images, targets = self._split(shifted(pixels, moves[:, own], mirrored[own]), indices)
             if zoom or window < 1:
@@ -139,7 +145,10 @@ class Batches:
             if zoom and self.images.masks:
                 targets = zoomed(targets[:, None].float(), zoom, draws[own, :3], "nearest")[:, 0].long()
             images = relit(images, jitter, draws[own, 3:]) if jitter else images
-            yield self._finished(images, targets, int(seeds[indices[0]]))
+            both = self._finished(images, targets, int(seeds[indices[0]]))
+            # Copies, since a model may write to its input, and autograd counts writes for a whole storage.
+            for pair in zip(*(each.split(len(parts[0])) for each in both), strict=True):
+                yield (pair[0].clone(), pair[1]) if many else pair
 
     def _split(self, pixels: torch.Tensor, indices: torch.Tensor) -> Batch:
         images = (

@@ -21,17 +21,19 @@ class Regress(PerOutput):
     name = "regress"
     metric = Metric("MAE", higher_is_better=False)
     _scale: tuple[torch.Tensor, torch.Tensor] | None = None
+    _served: torch.Tensor  # the spread, on the device that trains
 
     def fitted(self, training: Batches) -> Self:
         other, (spread, centre) = copy.copy(self), torch.std_mean(training.images.labels, 0, correction=0)
         other._scale = centre, spread.where(spread > 0, 1)
+        other._served = other._scale[1].to(training.device)
         return other
 
     def output_scale(self) -> tuple[torch.Tensor, torch.Tensor] | None:
         return self._scale
 
     def _spread(self, like: torch.Tensor) -> torch.Tensor:
-        return self._scale[1].to(like.device) if self._scale else like.detach().std(0, correction=0) + 1e-12
+        return self._served.to(like.device) if self._scale else like.detach().std(0, correction=0) + 1e-12
 
     def loss(self, outputs: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
         errors = (outputs.float() - targets) / self._spread(targets)

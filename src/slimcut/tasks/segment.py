@@ -88,8 +88,8 @@ class Segment(Task):
         return total / (targets != NO_CLASS).sum().clamp_min(1)
 
     def training_loss(self, outputs: torch.Tensor, targets: torch.Tensor, smoothing: float) -> torch.Tensor:
-        """Neighbours say much the same, so a large map gives every other row and column, from a random start."""
-        if targets[0].numel() < _LARGE:
+        """Neighbours say much the same, so on a CPU a large map gives a random half of its rows and columns."""
+        if targets[0].numel() < _LARGE or not targets.is_cpu:
             return self.loss(outputs, targets)
         rows, columns = (slice(start, None, 2) for start in torch.randint(2, (2,)).tolist())
         return self.loss(outputs[..., rows, columns], targets[..., rows, columns])

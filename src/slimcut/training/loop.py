@@ -26,14 +26,14 @@ from slimcut.tasks.symmetries import USUAL_SHIFT
 from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal, Shrinker
 from slimcut.training.sparsity import NEAR_ZERO, Penalty, gamma_histogram, gamma_magnitudes, share_near_zero
-from slimcut.training.stepper import Stepper, stepping
+from slimcut.training.stepper import STEADY_STEPS, Stepper, stepping
 from slimcut.training.team import ALONE, Team
 from slimcut.units import format_count, format_duration
 
 CHECKPOINT_SECONDS = 15.0  # so that a slow step or a validation pass still leaves them under 30 apart
 _CHECKPOINT_SHARE = 0.02  # of the time, at most
 _VETTINGS = (0, 0.01, 0.05, 0.12, 0.25, 0.45, 0.7)  # shares of a stage after which the next epoch checks augmentations
-_TIMING_BATCH = 16
+_TIMING_BATCH, _GPU_TIMINGS = 16, 14
 
 State = Mapping[str, Any]
 
@@ -246,11 +246,13 @@ def seconds_per_epoch(model: nn.Module, task: Task, data: Batches, schedule: Sch
     per_image = math.inf
     with progress_bar("timing training steps"), stepping(copy.deepcopy(model), task, data, schedule) as stepper:
         stepper.model.train()
-        for number, size in enumerate(min(schedule.batch_size, each) for each in (_TIMING_BATCH,) * 2 + (10**6,) * 2):
+        # A GPU is slow at first with each new shape, and fast only once its step is replayed.
+        sizes = (10**6,) * _GPU_TIMINGS if data.device.type == "cuda" else (_TIMING_BATCH,) * 2 + (10**6,) * 2
+        for number, size in enumerate(min(schedule.batch_size, each) for each in sizes):
             images, targets = next(data.shuffled(size, True, 0, schedule.zoom, schedule.jitter, seed=number))
             start, steps = time.perf_counter(), 0
             while time.perf_counter() == start or not steps:  # a coarse clock stands still for several
-                stepper.step(images, targets, 0, 1, lambda: None).tolist()
+                stepper.step(images, targets, 0, STEADY_STEPS, lambda: None).tolist()
                 steps += 1
             per_image = min(per_image, (time.perf_counter() - start) / steps / len(images))
             if number and 2 * per_image * schedule.batch_size > patience:  # the first step is always slow

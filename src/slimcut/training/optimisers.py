@@ -1,7 +1,8 @@
 """A schedule's optimisers: SGD, AdamW, or Muon (Jordan et al., 2024) for the convolutions with either for the rest."""
 
 import math
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch.optim import SGD, AdamW, Optimizer
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
 from slimcut.graph.state import batch_norms
+from slimcut.training.replaying import Replayed
 from slimcut.training.schedule import Schedule
 
 _MUON_RATE = 0.2  # of the schedule's, which is in SGD's terms
@@ -20,28 +22,42 @@ _ITERATIONS = 3
 _MOST_ROWS = 192  # a larger matrix is treated in blocks, or this would cost a fifth of a wide network's step
 
 
-def orthogonalised(matrix: torch.Tensor) -> torch.Tensor:
-    """The same singular vectors, with all but the faintest singular values near 1.
+def orthogonalised(matrices: torch.Tensor) -> torch.Tensor:
+    """For each of a batch: the same singular vectors, with all but the faintest singular values near 1.
 
     The Newton-Schulz iteration runs on the Gram matrix, which for a 3x3 kernel is a ninth the size. `torch.optim.Muon`
     takes no kernels, and computes in bfloat16, which is slow on most CPUs.
     """
-    if len(matrix) > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    if len(matrix) > _MOST_ROWS:
-        return torch.cat([orthogonalised(each) for each in matrix.chunk(math.ceil(len(matrix) / _MOST_ROWS))])
-    gram = matrix @ matrix.T
-    largest = gram.trace() + 1e-30  # scaled in two steps, so that a faint gradient's squares do not underflow
-    largest = largest * ((gram / largest).norm() + 1e-3)
+    gram = matrices @ matrices.mT
+    # Scaled in two steps, so that a faint gradient's squares do not underflow.
+    largest = gram.diagonal(dim1=1, dim2=2).sum(1).view(-1, 1, 1) + 1e-30
+    largest = largest * (torch.linalg.matrix_norm(gram / largest, keepdim=True) + 1e-3)
     gram /= largest
     product = None
     for left in reversed(range(_ITERATIONS)):
-        factor = torch.addmm(gram, gram, gram, beta=_QUINTIC[1], alpha=_QUINTIC[2])
-        factor.diagonal().add_(_QUINTIC[0])
+        factor = torch.baddbmm(gram, gram, gram, beta=_QUINTIC[1], alpha=_QUINTIC[2])
+        factor.diagonal(dim1=1, dim2=2).add_(_QUINTIC[0])
         product = factor * largest.rsqrt() if product is None else factor @ product
         gram = factor @ gram @ factor if left else gram
     assert product is not None
-    return torch.mm(product, matrix)
+    return torch.bmm(product, matrices)
+
+
+def orthogonalise(matrices: Sequence[torch.Tensor]) -> None:
+    """In place. Zeros around a matrix change nothing, so on an accelerator those of about one size go as one batch."""
+    batches: dict[object, list[torch.Tensor]] = defaultdict(list)
+    for wide in (each.T if len(each) > each.shape[1] else each for each in matrices):
+        for block in wide.chunk(math.ceil(len(wide) / _MOST_ROWS)):
+            batches[len(batches) if block.is_cpu else block.shape[1].bit_length() // 2].append(block)
+    for blocks in batches.values():
+        if len(blocks) == 1:
+            blocks[0].copy_(orthogonalised(blocks[0][None])[0])
+            continue
+        padded = blocks[0].new_zeros(len(blocks), *(max(each.shape[axis] for each in blocks) for axis in (0, 1)))
+        for block, place in zip(blocks, padded, strict=True):
+            place[: len(block), : block.shape[1]] = block
+        for block, place in zip(blocks, orthogonalised(padded), strict=True):
+            block.copy_(place[: len(block), : block.shape[1]])
 
 
 class Muon(Optimizer):
@@ -54,25 +70,36 @@ class Muon(Optimizer):
         self, weights: Iterable[torch.Tensor], lr: float, momentum: float, weight_decay: float, relative: bool = False
     ) -> None:
         super().__init__(weights, {"lr": lr, "momentum": momentum, "weight_decay": weight_decay})
-        self._relative = relative
+        self._update, self._relative = Replayed(self._updated), relative
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
-        for group in self.param_groups:
-            rate, momentum = group["lr"], group["momentum"]
-            for weight in (each for each in group["params"] if each.grad is not None):
-                state = self.state[weight]
-                if not state:
-                    state["momentum_buffer"] = torch.zeros_like(weight)
-                ahead = weight.grad.lerp(state["momentum_buffer"].lerp_(weight.grad, 1 - momentum), momentum)
-                rows = ahead.movedim(1, -1)  # which flattens without a copy in channels_last
-                update = orthogonalised(rows.flatten(1)).reshape(rows.shape).movedim(-1, 1)
-                outputs, inputs = len(weight), weight[0].numel()
-                if self._relative:
-                    update *= _RELATIVE_RATE * weight.norm() / min(outputs, inputs) ** 0.5
-                factor = 1 if self._relative else _MUON_RATE * max(1, outputs / inputs) ** 0.5
-                weight.mul_(max(0, 1 - rate * group["weight_decay"] / (1 if self._relative else 1 - momentum)))
-                weight.add_(update, alpha=-rate * factor)
+        [group] = self.param_groups
+        weights = [each for each in group["params"] if each.grad is not None]
+        for weight in (each for each in weights if not self.state[each]):
+            self.state[weight]["momentum_buffer"] = torch.zeros_like(weight)
+        if weights:
+            held = ((each, each.grad, self.state[each]["momentum_buffer"]) for each in weights)
+            places = tuple(each.data_ptr() for some in held for each in some)
+            self._update(places, weights[0].device, weights[0].new_full((), group["lr"]))
+
+    def _updated(self, rate: torch.Tensor) -> None:
+        [group] = self.param_groups
+        weights, momentum = [each for each in group["params"] if each.grad is not None], group["momentum"]
+        means = (self.state[each]["momentum_buffer"].lerp_(each.grad, 1 - momentum) for each in weights)
+        ahead = (each.grad.lerp(mean, momentum) for each, mean in zip(weights, means, strict=True))
+        updates = [each.movedim(1, -1).contiguous() for each in ahead]  # which takes no copy in channels_last
+        orthogonalise([each.flatten(1) for each in updates])
+        stays = (1 - rate * (group["weight_decay"] / (1 if self._relative else 1 - momentum))).clamp_min(0)
+        for weight, update in zip(weights, updates, strict=True):
+            rows, columns = len(weight), weight[0].numel()
+            step = rate * weight.norm() if self._relative else rate
+            factor = (
+                _RELATIVE_RATE / min(rows, columns) ** 0.5
+                if self._relative
+                else _MUON_RATE * max(1, rows / columns) ** 0.5
+            )
+            weight.mul_(stays).addcmul_(update.movedim(-1, 1), step, value=-factor)
 
 
 def optimisers_for(model: nn.Module, schedule: Schedule) -> list[Optimizer]:

@@ -24,6 +24,7 @@ from slimcut.training.distillation import Teacher
 from slimcut.training.freezing import first_blocks
 from slimcut.training.head import in_own_units
 from slimcut.training.optimisers import optimisers_for
+from slimcut.training.replaying import Replayed
 from slimcut.training.schedule import Schedule
 from slimcut.training.small_maps import SmallMaps
 from slimcut.training.team import ALONE, Team
@@ -32,7 +33,9 @@ _AUXILIARY_WEIGHT = 0.3  # for extra heads that run only in training, as in Goog
 _TEACHER_BATCHES = 4  # on which its feature maps are matched to the student's
 _MOST_GRADIENT = 10.0
 _MEMORIES, _MOST_MOMENTUM = 20, 0.3  # how often in a stage BatchNorm's running statistics are renewed
+STEADY_STEPS = 200  # from here on, that leaves the usual momentum as it is
 _LARGE, _DENSE = 96 * 96, 250  # pixels; MACs for each value that a layer gives
+_HELD = (int, float, torch.Tensor)
 
 
 def half_type(device: torch.device) -> torch.dtype | None:
@@ -78,6 +81,7 @@ class Stepper:
         if example.is_cpu and teacher and schedule.distill == 1 and _gains_by_bfloat16(model, example):
             self._half = torch.bfloat16
         self._scaler = torch.GradScaler(example.device.type, enabled=self._half == torch.float16)
+        self._parameters, self.passes = list(model.parameters()), Replayed(self._differentiate, self._numbers)
 
     def _pace(self, done: float, total_steps: float) -> bool:
         """Set the rate and the BatchNorms' modes. Returns whether they all stand still."""
@@ -88,10 +92,10 @@ class Stepper:
                 group["lr"] = self.lr
             if isinstance(optimiser, torch.optim.SGD):  # its first group is all but BatchNorm
                 optimiser.param_groups[0]["lr"] = min(self.lr, schedule.settled_rate(done * total_steps))
-        for norm in self._norms:
-            norm.training = not still and norm not in self._frozen_norms
+        for norm in self._norms:  # past nn.Module's slow __setattr__, since this runs at every step
+            vars(norm)["training"] = not still and norm not in self._frozen_norms
         for norm, momentum in self._momenta:  # or a short stage would end with the statistics of its start
-            norm.momentum = max(momentum, min(_MOST_MOMENTUM, _MEMORIES / total_steps))
+            vars(norm)["momentum"] = max(momentum, min(_MOST_MOMENTUM, _MEMORIES / total_steps))
         return still
 
     def _differentiate(self, images: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
@@ -119,17 +123,24 @@ class Stepper:
         score, loss = task.batch_score(outputs.detach(), targets) if labelled else None, loss.detach().float()
         return torch.stack([loss, torch.nan * loss if score is None else score])
 
+    def _numbers(self) -> list[object]:
+        """What the model and the task hold in Python, such as a count of steps, which a replay would not move."""
+        held = (value for each in (self.task, *self.model.modules()) for value in vars(each).values())
+        return [id(each) if isinstance(each, torch.Tensor) else each for each in held if isinstance(each, _HELD)]
+
     def step(
         self, images: torch.Tensor, targets: torch.Tensor, done: float, total_steps: float, penalise: Callable[[], None]
     ) -> torch.Tensor:
         """Returns the batch's loss, and its score or NaN."""
-        still = self._pace(done, total_steps)
-        figures = self._differentiate(images, targets)
+        still, key = self._pace(done, total_steps), None
+        if self.wrapped is self.model and total_steps >= STEADY_STEPS:  # a cut gives its tensors new storage
+            key = images.shape, still, tuple(each.data_ptr() for each in self._parameters)
+        figures: torch.Tensor = self.passes(key, images.device, images, targets)
         for optimiser in self.optimisers:
             self._scaler.unscale_(optimiser)  # first, or the penalty would be divided by the scale too
         penalise()
         if still:  # nothing else holds the activations in range
-            nn.utils.clip_grad_norm_(self.model.parameters(), _MOST_GRADIENT)
+            nn.utils.clip_grad_norm_(self._parameters, _MOST_GRADIENT)
         for optimiser in self.optimisers:
             self._scaler.step(optimiser)
         self._scaler.update()
