@@ -1,7 +1,7 @@
 """Cut many architectures and print a Markdown table.
 
-python -m benchmarks.zoo listed     35 torchvision and timm networks
-python -m benchmarks.zoo families   the smallest member with BatchNorm of every timm family
+python -m benchmarks.zoo listed     35 torchvision and timm networks, beside Torch-Pruning
+python -m benchmarks.zoo families   the smallest member of every timm family, also exported to ONNX
 python -m benchmarks.zoo NAME...    any MODEL
 """
 
@@ -28,18 +28,19 @@ def main(arguments: list[str]) -> None:
     print("| Model | Pixels | Prunable | Left | Seconds | slimcut | Torch-Pruning |\n|---|--:|--:|--:|--:|---|---|")
     verdicts = []
     for name in names:
-        verdicts.append(each := judge(name, rival=True))
+        verdicts.append(each := judge(name, rival=names is LISTED, export=names is not LISTED))
         figures = [
             "" if value is None else format(value, spec)
             for value, spec in ((each.prunable, ".0%"), (each.left, ".1%"), (each.seconds, ".1f"))
         ]
         print(
-            f"| {name} | {each.size} | {' | '.join(figures)} | {each.failure or 'passes'} | {each.rival} |", flush=True
+            f"| {name} | {each.size} | {' | '.join(figures)} | {each.failure or 'passes'} | {each.rival or ''} |",
+            flush=True,
         )
+    rival = f" and Torch-Pruning runs {sum(each.rival == 'runs' for each in verdicts)}" * (names is LISTED)
     seconds = [each.seconds for each in verdicts if each.seconds]
     print(
-        f"\nOf {len(verdicts)}, slimcut passes {sum(not each.failure for each in verdicts)} and Torch-Pruning runs "
-        f"{sum(each.rival == 'runs' for each in verdicts)}. slimcut takes a median of "
+        f"\nOf {len(verdicts)}, slimcut passes {sum(not each.failure for each in verdicts)}{rival}. It takes a median of "
         f"{statistics.median(seconds):.1f} s and at most {max(seconds):.1f} s on {torch.get_num_threads()} threads."
     )
 

@@ -29,8 +29,8 @@ IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class Card:
-    architecture: str | None = None  # a built-in, timm: or torchvision: name; None for the user's own class
-    options: Mapping[str, bool | int] = field(default_factory=dict)  # for that architecture's builder
+    architecture: str | None = None  # a built-in, timm:, torchvision: or hf: name; None for the user's own class
+    options: Mapping[str, Any] = field(default_factory=dict)  # for that architecture's builder
     heads: Mapping[str, int] = field(default_factory=dict)  # output layers that were given a new width
     trained: bool = True
     classes: tuple[str, ...] | None = None

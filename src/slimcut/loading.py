@@ -29,6 +29,7 @@ from slimcut.graph.activation import final_activation
 from slimcut.graph.record import record, record_eval
 from slimcut.graph.state import copy_with
 from slimcut.graph.trace import owner
+from slimcut.models import hugging_face
 from slimcut.models.factory import from_factory, with_random_weights
 from slimcut.models.heads import find_heads, is_headless, resize_heads
 from slimcut.models.lookup import build, is_architecture
@@ -55,6 +56,10 @@ class ModelOptions:
     pixel_range: tuple[float, ...] | None = None
     classes: tuple[str, ...] | None = None
     weights_key: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.name.startswith(hugging_face.PREFIX) and not self.weights:  # such a name is that of its weights
+            object.__setattr__(self, "pretrained", True)
 
     @property
     def is_saved_file(self) -> bool:
@@ -88,7 +93,9 @@ def open_for_classes(options: ModelOptions, classes: int | None, head_optional: 
             )
         return Opened(load_saved(Path(options.name), options.factory))
     with progress_bar("opening the model"):
-        if is_architecture(options.name) or ":" not in options.name:
+        if options.name.startswith(hugging_face.PREFIX):
+            opened = Opened(*hugging_face.fetch(options.name.removeprefix(hugging_face.PREFIX)))
+        elif is_architecture(options.name) or ":" not in options.name:
             opened = Opened(build(options.name, options.pretrained, for_weights=bool(options.weights)))
         else:
             opened = _from_factory(options, classes)

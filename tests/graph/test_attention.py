@@ -145,7 +145,7 @@ def test_the_other_criteria_rank_queries_too(criterion, tmp_path):
 @pytest.mark.parametrize("name", ["fused", "torch"])
 def test_a_silent_branch_is_removed_whole(name, tmp_path):
     model, images = lively(KINDS[name]), torch.randn(128, 3, 8, 8)
-    last = [each for each in model.blocks[0].attention.modules() if isinstance(each, nn.Linear)][0]
+    last = next(each for each in model.blocks[0].attention.modules() if isinstance(each, nn.Linear))
     last.weight.data.zero_(), last.bias.data.zero_()
     result = slimcut.prune(model, EXAMPLE, max_params="80%", data=images.split(32), cut="depth")
     assert result.blocks == ("blocks.0.norm1 to blocks.0.attention",)

@@ -118,8 +118,8 @@ Model = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="vgg11-slim, cifar-resnet56, vgg:32,M,64,M, unet, timm:NAME, torchvision:NAME, file.py:factory, "
-        "or a file that slimcut saved.",
+        help="vgg11-slim, cifar-resnet56, vgg:32,M,64,M, unet, timm:NAME, torchvision:NAME, hf:NAME, "
+        "file.py:factory, or a file that slimcut saved.",
     ),
 ]
 File = Annotated[str, Argument(metavar="FILE", help="A .safetensors or .onnx file, or any MODEL.")]

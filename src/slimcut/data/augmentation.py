@@ -40,3 +40,9 @@ def relit(images: torch.Tensor, jitter: float, draws: torch.Tensor) -> torch.Ten
     return torch.addcmul(
         images.mean((1, 2, 3), True) * brightness * (1 - contrast), images, brightness * contrast
     ).clamp_(0, 255)
+
+
+def spliced(images: torch.Tensor) -> torch.Tensor:
+    """Each NCHW image with the right part of its neighbour: a new picture for a teacher, but with no label."""
+    seam = round(images.shape[3] * float(torch.empty(()).uniform_(0.25, 0.75)))
+    return torch.cat([images[..., :seam], images[..., seam:].roll(1, 0)], 3)

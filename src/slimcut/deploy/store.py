@@ -2,6 +2,7 @@
 
 import math
 import threading
+import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from os import PathLike
@@ -11,18 +12,22 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
-from slimcut.card import with_card
+from slimcut.card import card_of, with_card
 from slimcut.deploy.checkpoint import Checkpoint, read_checkpoint, serialise
 from slimcut.errors import SlimcutError
+from slimcut.graph._dispatch import metadata_of
 from slimcut.graph.masks import unmasked, with_masks_applied
 from slimcut.graph.state import copy_with
 from slimcut.models.heads import resize_heads
+from slimcut.models.hugging_face import from_folder, with_labels
 from slimcut.models.identify import identify
 from slimcut.models.lookup import build
+from slimcut.models.weight_files import read_weights
 from slimcut.models.weights import load_weights
 from slimcut.pruning.cut import cut
-from slimcut.pruning.plan import plan_of
+from slimcut.pruning.plan import NOTE, Plan, merged, plan_of
 
+_LEAST_CHARGE = 2000  # for a tensor, so that countless small layers are refused too
 _SPARE_WEIGHTS = 100_000_000  # for a head or for blocks that are built and then replaced
 
 
@@ -32,8 +37,25 @@ def to_bytes(model: nn.Module) -> bytes:
 
 
 def load(path: str | PathLike[str], model: nn.Module | None = None) -> nn.Module:
-    """Rebuild a saved model, in eval mode. For your own class, pass an uncut instance; it is left untouched."""
-    return rebuild(read_checkpoint(Path(path)), model, Path(path))
+    """Rebuild a saved model, in eval mode. For your own class, pass an uncut instance; it is left untouched.
+
+    It also opens what others saved of a cut model: a transformers folder, a Lightning checkpoint or a state dict.
+    """
+    path = Path(path)
+    if (path / "config.json").is_file():
+        return from_folder(path)
+    if model is not None and zipfile.is_zipfile(path):  # as torch.save writes
+        return _from_state_dict(path, model)
+    return rebuild(read_checkpoint(path), model, path)
+
+
+def _from_state_dict(path: Path, model: nn.Module) -> nn.Module:
+    found = read_weights(path)
+    if not (weights := found.get("state_dict") or (len(found) == 1 and next(iter(found.values())))):
+        raise SlimcutError(f"{path} holds state dicts under {' and '.join(map(repr, found))}. Save one on its own.")
+    notes = {name: each[NOTE] for name, each in metadata_of(weights).items() if NOTE in each}
+    plan = merged({name: Plan.from_text(text, path) for name, text in notes.items()})
+    return rebuild(Checkpoint(card_of(model), plan, dict(weights)), model, path)
 
 
 def rebuild(checkpoint: Checkpoint, model: nn.Module | None, path: Path) -> nn.Module:
@@ -54,7 +76,8 @@ def rebuild(checkpoint: Checkpoint, model: nn.Module | None, path: Path) -> nn.M
         if name in weights and tensor.is_floating_point():
             tensor.data = tensor.data.to(weights[name].dtype)
     load_weights(restored, weights, path)
-    return with_card(restored.eval(), card)
+    with_labels(with_card(restored.eval(), card))
+    return restored
 
 
 @contextmanager
@@ -71,7 +94,7 @@ def _no_larger_than(checkpoint: Checkpoint, path: Path) -> Iterator[None]:
 
     def count(_module: nn.Module, _name: str, parameter: nn.Parameter) -> None:
         nonlocal left
-        if threading.get_ident() == builder and (left := left - parameter.numel()) < 0:
+        if threading.get_ident() == builder and (left := left - max(parameter.numel(), _LEAST_CHARGE)) < 0:
             raise SlimcutError(f"{path} names {checkpoint.card.architecture}, which is far larger than its weights.")
 
     with register_module_parameter_registration_hook(count):

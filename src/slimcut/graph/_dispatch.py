@@ -20,11 +20,13 @@ __all__ = [
     "Schema",
     "TorchDispatchMode",
     "integer_product",
+    "metadata_of",
     "operator_name",
     "pre_hooks",
     "rebuild_buckets",
     "schema_of",
     "set_singular_vectors",
+    "state_dict_hooks",
     "storage_of",
 ]
 
@@ -69,6 +71,15 @@ def rebuild_buckets(wrapper: Any) -> None:
 
 def pre_hooks(module: torch.nn.Module) -> list[Any]:
     return list(module._forward_pre_hooks.values())
+
+
+def state_dict_hooks(module: torch.nn.Module) -> list[Any]:
+    return list(module._state_dict_hooks.values())
+
+
+def metadata_of(state_dict: Any) -> dict[str, Any]:
+    """What modules have noted beside their tensors, by module name. `torch.save` keeps it."""
+    return dict(getattr(state_dict, "_metadata", None) or {})
 
 
 def set_singular_vectors(layer: Any, left: torch.Tensor, right: torch.Tensor) -> None:

@@ -3,21 +3,23 @@
 import copy
 import dis
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cache
 from itertools import pairwise
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import nn
 
 from slimcut.graph.example import batch_size, tensors_in
 from slimcut.graph.record import record
 from slimcut.graph.state import copy_with, stored_tensors
-from slimcut.graph.trace import Trace
+from slimcut.graph.trace import Op, Trace
 
 _SMALLEST_SIDE, _LARGE_SIDE, _LARGEST_SIDE, _LARGEST_BATCH = 4, 768, 2049, 64
 _CHEAP = 100_000  # numbers in an input
+_MOST_VALUES = 2**28  # in one tensor
 _MOST_NEAR = 9  # sizes near the numbers in the code
 _INCIDENTAL = {"clone", "view", "_unsafe_view", "alias", "as_strided"}  # torch picks among these by the strides
 
@@ -27,6 +29,7 @@ Shapes = tuple[tuple[int, ...], ...]
 def other_branches(model: nn.Module, example: Any, known: Sequence[Trace]) -> list[Trace]:
     """One eval-mode trace for each trial shape at which the model runs a line of its own code in a new way."""
     found: list[Trace] = []
+    tried: list[Shapes] = []
     seen = set[tuple[str, ...]]().union(*map(_steps, known))
     largest = max(_CHEAP, 2 * sum(each.numel() for each in tensors_in(example)))
     for shapes in dict.fromkeys(_trial_shapes(model, example, known)):
@@ -34,16 +37,29 @@ def other_branches(model: nn.Module, example: Any, known: Sequence[Trace]) -> li
             steps = _glance(copy_with(model, {}, share=True), example, shapes)
         else:  # on the meta device, where size costs nothing but some operations have other names
             hollow = _hollow(model, example)
-            steps = _glance(*hollow, shapes) - _glance(*hollow, None)
+            steps = _glance(*hollow, shapes).difference(*(_glance(*hollow, each) for each in (None, *tried)))
         if not steps <= seen:
             seen |= steps
+            tried.append(shapes)
             found.append(record(copy_with(model, {}, share=True), example, shapes=shapes))
     return [trace for trace in found if not trace.error]
 
 
 def _glance(model: nn.Module, example: Any, shapes: Shapes | None) -> set[tuple[str, ...]]:
-    trace = record(model, example, shapes=shapes, follow=False)
+    try:
+        trace = record(model, example, intercept=_within_memory, shapes=shapes, follow=False)
+    except ValueError:  # its own `train` method refuses the meta device
+        return set()
     return set() if trace.error else _steps(trace)
+
+
+def _within_memory(op: Op, args: dict[str, Any], run: Callable[..., Any]) -> Any:
+    """Attention over a large image could not be recorded, and its tables are made on the CPU even for a meta model."""
+    shapes = [value.shape for value in op.inputs]
+    sizes = [*shapes, args.get("size") or (), torch.broadcast_shapes(*shapes) if op.pointwise else ()]
+    if max(map(math.prod, sizes)) > _MOST_VALUES:
+        raise RuntimeError("The input is too large to try.")
+    return run()
 
 
 def _hollow(model: nn.Module, example: Any) -> tuple[nn.Module, Any]:

@@ -50,6 +50,8 @@ def _stretches(trace: Trace, bias: Value | None) -> tuple[Stretch, ...] | None:
     if bias is None or (bias.name and len(bias.shape) == 1):
         return ((bias.name, slice(0, bias.shape[0])),) if bias and bias.name else ()
     op = trace.maker(bias)
+    if op and op.name in COPIES.split():
+        return _stretches(trace, op.inputs[0])
     if op and op.name in ("zeros", "zeros_like", "new_zeros") and len(bias.shape) == 1:
         return (("", slice(0, bias.shape[0])),)
     if op and op.name in SPLITS.split() and op.inputs[0].name:

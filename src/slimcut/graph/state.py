@@ -43,6 +43,13 @@ def batch_norms(model: nn.Module) -> list[BatchNorm]:
     return [module for module in model.modules() if isinstance(module, BatchNorm)]
 
 
+def has_layer_norms(model: nn.Module) -> bool:
+    """Whether it has more of those, or of GroupNorm, than of BatchNorm."""
+    return sum(isinstance(each, nn.LayerNorm | nn.RMSNorm | nn.GroupNorm) for each in model.modules()) > len(
+        batch_norms(model)
+    )
+
+
 def gammas(model: nn.Module) -> list[nn.Parameter]:
     """The scale of every BatchNorm, found by type."""
     return list(dict.fromkeys(norm.weight for norm in batch_norms(model) if norm.weight is not None))

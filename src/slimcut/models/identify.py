@@ -1,4 +1,4 @@
-"""Recognise a timm or torchvision model that the user built, so that its file reloads without `model=`."""
+"""Recognise a library's model that the user built, so that its file reloads without `model=`."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -12,12 +12,13 @@ from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
 from slimcut.graph.state import stored_tensors
 from slimcut.models.heads import is_headless, resize_heads
+from slimcut.models.hugging_face import PREFIX, settings_of
 from slimcut.models.lookup import build, torchvision_flags
 from slimcut.pruning.cut import cut
 from slimcut.pruning.plan import plan_of
 
 _CANDIDATES = 3
-_IRRELEVANT = {"training", "momentum", "num_classes", "pretrained_cfg", "default_cfg"}
+_IRRELEVANT = {"training", "momentum", "num_classes", "pretrained_cfg", "default_cfg", "name_or_path", "num_labels"}
 
 
 def identify(model: nn.Module) -> Card:
@@ -43,6 +44,8 @@ def _candidates(model: nn.Module, card: Card) -> Iterator[tuple[str, dict[str, A
         first = next((layer.in_channels for layer in model.modules() if isinstance(layer, Conv)), 3)
         options = ({} if first == 3 else {"in_chans": first}) | ({"num_classes": 0} if is_headless(model) else {})
         yield f"timm:{vars(model)['pretrained_cfg']['architecture']}", options
+    elif package.startswith("transformers.models."):
+        yield f"{PREFIX}{type(model).__name__}", {"config": settings_of(model)}
     elif package.startswith("torchvision."):
         from torchvision import models
 

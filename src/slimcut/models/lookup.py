@@ -10,6 +10,7 @@ from torch import nn
 
 from slimcut.card import IMAGENET_MEAN, IMAGENET_STD, Card, with_card
 from slimcut.errors import SlimcutError, first_line
+from slimcut.models import hugging_face
 from slimcut.models.cifar_resnet import DEPTHS, CifarResNet
 from slimcut.models.unet import WIDTHS, UNet, parse_widths
 from slimcut.models.vgg import LAYOUTS, VGG, parse_layout
@@ -21,11 +22,11 @@ _OPTIONS = {*TORCHVISION_FLAGS, "in_chans", "num_classes"}
 
 
 def is_architecture(name: str) -> bool:
-    return name in BUILT_IN or name.startswith(("vgg:", "unet:", "timm:", "torchvision:"))
+    return name in BUILT_IN or name.startswith(("vgg:", "unet:", "timm:", "torchvision:", hugging_face.PREFIX))
 
 
 def build(
-    name: str, pretrained: bool = False, options: Mapping[str, bool | int] | None = None, for_weights: bool = False
+    name: str, pretrained: bool = False, options: Mapping[str, Any] | None = None, for_weights: bool = False
 ) -> nn.Module:
     """The network with its own head, carrying a card with whatever preprocessing it declares.
 
@@ -33,6 +34,8 @@ def build(
     """
     library, _, member = name.partition(":")
     options = dict(options or {})
+    if name.startswith(hugging_face.PREFIX):
+        return hugging_face.configured(member, options.get("config", {}))
     if not options.keys() <= _OPTIONS or not all(
         isinstance(value, int) and 0 <= value <= 1024 for value in options.values()
     ):
@@ -40,7 +43,7 @@ def build(
     if not is_architecture(name):
         raise SlimcutError(
             f"Unknown model {name!r}.{_suggestion(name, BUILT_IN)} A model is a built-in (vgg11-slim, cifar-resnet56, "
-            f"vgg:32,M,64,M, unet), timm:NAME, torchvision:NAME, file.py:factory or a file that slimcut saved."
+            f"vgg:32,M,64,M, unet), timm:NAME, torchvision:NAME, hf:NAME, file.py:factory or a file that slimcut saved."
         )
     if library in ("timm", "torchvision"):
         try:

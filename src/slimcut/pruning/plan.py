@@ -1,20 +1,25 @@
 """A plan says which positions of which tensors stay. It is plain data, and is saved with the model."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
 
 import numpy as np
 from torch import nn
 
+from slimcut.errors import SlimcutError, first_line
+from slimcut.graph._dispatch import state_dict_hooks
 from slimcut.graph.blocks import IDENTITY, ZEROS
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.flow import Mask
 from slimcut.graph.gates import Scores
 
 _HISTORY = ("tensors", "sizes", "removed", "scales")  # with `biases`, what rebuilds the shape of a cut model
+NOTE = "slimcut"  # the key of a plan in what another library saves
 _ATTRIBUTE = "_slimcut_plan"
 _MOST_POSITIONS = 4_000_000  # in the distinct masks of a stored plan
 
@@ -97,6 +102,17 @@ class Plan:
             **{key: each for key, each in rare.items() if each},
         }
 
+    @cached_property
+    def text(self) -> str:
+        return json.dumps(self.to_json(), separators=(",", ":"))
+
+    @classmethod
+    def from_text(cls, text: Any, origin: object) -> "Plan":
+        try:
+            return cls.from_json(json.loads(text))
+        except (LookupError, TypeError, AttributeError, ValueError, RecursionError) as error:
+            raise SlimcutError(f"The plan of the cuts in {origin} is damaged ({first_line(error)}).") from error
+
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> "Plan":
         """Raises KeyError, IndexError, TypeError, AttributeError or ValueError on malformed data."""
@@ -155,19 +171,31 @@ def plan_for(graph: ChannelGraph, keep: Mask) -> Plan:
 
 def plan_of(model: nn.Module) -> Plan:
     """Everything that has been cut from this model since it was built, whether as a whole or part by part."""
+    return merged({name: own for name, module in model.named_modules() if (own := vars(module).get(_ATTRIBUTE))})
+
+
+def merged(parts: Mapping[str, Plan]) -> Plan:
+    """By module name. A part's history includes the cuts of what was around it, so it has the last word."""
     entries: dict[str, Any] = {key: {} for key in _HISTORY}
     biases: dict[str, None] = {}
-    for module_name, module in model.named_modules():  # a part's history includes the cuts of what was around it
-        if own := vars(module).get(_ATTRIBUTE):
-            prefix = f"{module_name}." * bool(module_name)
-            for key in _HISTORY:
-                entries[key] |= {prefix + name: each for name, each in vars(own).get(key, {}).items()}
-            biases |= {(prefix + name).rstrip("."): None for name in own.biases}
+    for module, own in sorted(parts.items(), key=lambda item: item[0].count(".") + bool(item[0])):
+        prefix = f"{module}." * bool(module)
+        for key in _HISTORY:
+            entries[key] |= {prefix + name: each for name, each in vars(own).get(key, {}).items()}
+        biases |= {(prefix + name).rstrip("."): None for name in own.biases}
     return Plan(**entries, biases=tuple(biases))
 
 
+def _note_in_state_dict(module: nn.Module, _state: object, _prefix: str, metadata: dict[str, Any]) -> None:
+    if own := vars(module).get(_ATTRIBUTE):
+        metadata[NOTE] = own.text
+
+
 def remember_plan(model: nn.Module, plan: Plan) -> None:
-    """Add a cut to the history of the model and of each part that it touches, from which `save` writes the plan."""
+    """Add a cut to the history of the model and of each part that it touches, from which `save` writes the plan.
+
+    It also goes wherever other libraries save the model: into its state dict's metadata, and a transformers config.
+    """
     whole = plan_of(model).then(plan)
     parts: dict[str, dict[str, Any]] = defaultdict(lambda: defaultdict(dict))
     for kind in (*_HISTORY, "biases"):
@@ -178,3 +206,8 @@ def remember_plan(model: nn.Module, plan: Plan) -> None:
     for name, module in model.named_modules():
         if part := parts.get(name):
             vars(module)[_ATTRIBUTE] = Plan(**{**part, "biases": tuple(part["biases"])})
+            if hasattr(module, "save_pretrained") and hasattr(config := vars(module).get("config"), "to_dict"):
+                notes = {**getattr(config, NOTE, {}), type(module).__name__: vars(module)[_ATTRIBUTE].text}
+                setattr(config, NOTE, notes)  # its parts share it
+    if parts and _note_in_state_dict not in state_dict_hooks(model):
+        model.register_state_dict_post_hook(_note_in_state_dict)

@@ -13,11 +13,12 @@ from slimcut.graph.activation import final_activation
 from slimcut.graph.layout import fast_copy
 from slimcut.graph.state import modes
 from slimcut.pruning.linear.moments import Moments
-from slimcut.tasks import Task
+from slimcut.tasks import Classify, Task
 
 _MAPS = 2  # the last map of each of the last resolutions
 _MAP_WEIGHT = 5.0  # for its relative error
 _MOST_CURVATURE = 2.0
+_SOFTER = 4
 
 
 @contextmanager
@@ -49,12 +50,16 @@ def _weight(widener: torch.Tensor, variance: float) -> float:
 class Teacher:
     """The student's maps have fewer channels, so a linear map, fitted at the start, widens them to the teacher's."""
 
-    def __init__(self, model: nn.Module, student: nn.Module, task: Task, batches: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, model: nn.Module, student: nn.Module, task: Task, batches: Sequence[torch.Tensor], alone: bool = False
+    ) -> None:
+        """A classifier that teaches `alone`, with no labels, does so by its scores only, softened further."""
+        self.by_scores = alone and isinstance(task, Classify)
         example = batches[0][:2]
         self._model, self._student = fast_copy(model, example.cpu()).to(example.device), student
         self._task, self._activation = task, final_activation(model, example.cpu())
         known = dict(model.named_modules())
-        shared = [name for name, _ in student.named_modules() if name in known]
+        shared = [name for name, _ in student.named_modules() if name in known and not self.by_scores]
         ours, theirs = self._maps(example, shared)
         ends = {
             each.shape[2:]: name
@@ -63,7 +68,7 @@ class Teacher:
         }
         moments = {name: Moments() for name in list(ends.values())[-_MAPS:]}
         variances = dict.fromkeys(moments, 1e-12)
-        for batch in batches:
+        for batch in batches if moments else ():
             ours, theirs = self._maps(batch, list(moments))
             for name, each in moments.items():
                 each.add(_rows(ours[name])[None].clone(), _rows(theirs[name])[None])
@@ -88,7 +93,12 @@ class Teacher:
             wanted = self._task.read(self._model(images.clone()), images, self._activation)
         with _capturing(self._student, list(self._wideners)) as ours:
             result = forward(images)
-        loss = self._task.imitation(self._task.read(result, images, activation), wanted)
+        given, softer = self._task.read(result, images, activation), _SOFTER if self.by_scores else 1
+        loss = (
+            softer**2 * self._task.imitation(given / softer, wanted / softer)
+            if softer > 1
+            else self._task.imitation(given, wanted)
+        )
         for name in (name for name in self._wideners if name in ours):
             matrix, intercept = self._wideners[name]
             error = F.mse_loss(F.linear(_rows(ours[name]), matrix[0], intercept[0]), _rows(theirs[name]))

@@ -11,7 +11,7 @@ from torch.optim import SGD, AdamW, Optimizer
 
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
-from slimcut.graph.state import batch_norms
+from slimcut.graph.state import batch_norms, has_layer_norms
 from slimcut.training.replaying import Replayed
 from slimcut.training.schedule import Schedule
 
@@ -108,7 +108,11 @@ def optimisers_for(model: nn.Module, schedule: Schedule) -> list[Optimizer]:
     if not trainable:
         raise SlimcutError("Every parameter of the model is frozen, so there is nothing to train.")
     in_norms = {each for norm in batch_norms(model) for each in norm.parameters(recurse=False)}
-    dense = (each for each in model.modules() if isinstance(each, Conv) and each.groups == 1 and not each.transposed)
+    dense: list[Any] = [
+        each for each in model.modules() if isinstance(each, Conv) and each.groups == 1 and not each.transposed
+    ]
+    if has_layer_norms(model):  # there, linear layers do the work of convolutions; the last is likely the head
+        dense += [each for each in model.modules() if isinstance(each, nn.Linear)][:-1]
     kernels = {each.weight for each in dense if schedule.optimizer.startswith("muon")}
     groups: list[dict[str, Any]] = [
         {"params": [each for each in trainable if each not in in_norms and each not in kernels]},

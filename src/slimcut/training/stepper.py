@@ -10,6 +10,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from slimcut.data.augmentation import spliced
 from slimcut.data.batches import Batches
 from slimcut.devices import cpu_has, own_chance
 from slimcut.graph._dispatch import BatchNorm
@@ -135,6 +136,8 @@ class Stepper:
         still, key = self._pace(done, total_steps), None
         if self.wrapped is self.model and total_steps >= STEADY_STEPS:  # a cut gives its tensors new storage
             key = images.shape, still, tuple(each.data_ptr() for each in self._parameters)
+        if self.teacher and self.teacher.by_scores:
+            images = spliced(images)
         figures: torch.Tensor = self.passes(key, images.device, images, targets)
         for optimiser in self.optimisers:
             self._scaler.unscale_(optimiser)  # first, or the penalty would be divided by the scale too
@@ -183,7 +186,7 @@ def stepping(
             teacher = None
             if unpruned is not None and schedule.distill:
                 batches = islice(data.shuffled(schedule.batch_size, seed=0), _TEACHER_BATCHES)
-                teacher = Teacher(unpruned, model, task, [images for images, _ in batches])
+                teacher = Teacher(unpruned, model, task, [images for images, _ in batches], schedule.distill == 1)
             yield Stepper(model, task, schedule, frozen, example, team, teacher)
     finally:
         for norm, momentum in momenta:

@@ -28,6 +28,7 @@ from slimcut.pruning.recover.tails import REARRANGING, Tail, find_tails, step_of
 from slimcut.pruning.verify.check import kept_outputs
 
 _BATCH, _BATCH_VALUES = 256, 52_000_000  # samples at most, and numbers in the largest feature map
+_NOTED_VALUES = 80_000_000  # of the original's, for one batch
 _RECENCY = 0.5  # a batch counts by this power of its number
 _FAINT = 0.01  # of the typical BatchNorm factor: an output scaled by less cannot be steered
 _OVERSHOOT = 1.5  # under a ReLU only some rows have an error, so a plain step would fall short
@@ -79,7 +80,8 @@ class _Fit:
         self.unfolding, self._tail = Unfolding.of(op, call), tail
         self._weight = call.own(tensors[call.weight].detach())
         self._back = torch.zeros_like(self.unfolding.matrix(self._weight))  # the way to its old weights
-        self._factor = self._back.new_ones(op.outputs[0].shape[1])
+        self.outputs = op.outputs[0].shape[1]
+        self._factor = self._back.new_ones(self.outputs)
         self._bias, self._mean = tensors[tail.bias].detach() if tail.bias else None, None
         if norm := tail.norm:
             self._mean = tensors[norm.args["running_mean"].name]
@@ -150,7 +152,8 @@ def refit(
 
     maps = (value for op in whole.ops for value in op.outputs if not value.name)
     largest = max(math.prod(value.shape) for value in maps)
-    size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest))
+    noted = sum(places_per_sample(fit.unfolding.columns, calibration.count) * fit.outputs for fit in fits.values())
+    size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest, _NOTED_VALUES // (noted or 1)))
     views = calibration.views
     with progress_bar("refitting") as advance:
         for turn, batch in enumerate(calibration.stream(size), 1):

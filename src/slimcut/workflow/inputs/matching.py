@@ -18,6 +18,7 @@ from slimcut.graph.state import batch_norms
 from slimcut.loading import ModelOptions, complete, has_statistics, open_for_classes, open_model, settle_preprocessing
 from slimcut.models.factory import call_factory
 from slimcut.models.heads import add_head, find_heads, is_headless, keep_rows, resize_heads
+from slimcut.models.hugging_face import PREFIX
 from slimcut.models.imagenet import imagenet_rows
 from slimcut.progress import log
 from slimcut.tasks import TASKS, Classify, Segment, Task
@@ -73,6 +74,9 @@ def open_with_data(options: ModelOptions, data: DataOptions) -> Matched:
     found = None if options.is_saved_file or options.classes else dataset_for(Card(), options, data, named, True)
     opened = open_for_classes(options, len(found[1].classes if found else options.classes or ()))
     model, stated, blank = opened.model, card_of(opened.model), opened.blank_head
+    theirs = found[1].classes if found and found[0].name != Segment.name else ()
+    if options.name.startswith(PREFIX) and stated.classes and theirs and not _picked(stated.classes, theirs):
+        blank, stated = not imagenet_rows(theirs, len(stated.classes)), replace(stated, classes=None)
     task, dataset = found if found and not stated.classes else dataset_for(stated, options, data, named, True)
     if dataset.unlabelled and (blank or not stated.trained or is_headless(model)):
         raise SlimcutError(f"{dataset.no_labels} Only a trained model with its own head can do without labels.")

@@ -8,6 +8,7 @@ from slimcut.card import card_of, example_for
 from slimcut.errors import SlimcutError
 from slimcut.graph.layers import layer_call
 from slimcut.graph.record import record_eval
+from slimcut.graph.state import has_layer_norms
 from slimcut.graph.trace import owner
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
@@ -25,12 +26,17 @@ from slimcut.workflow.recipe import load_recipe
 from slimcut.workflow.rundir.journal import Journal
 from slimcut.workflow.settings import Recipe
 
+_STAGES = ("train", "finetune")
 _HEAD_SHARE = 0.06  # of the time
 
 
 def recipe_for(config: Config, matched: Matched) -> Recipe:
     model, metric = matched.model, matched.task.metric
     suited = ["trained"] * card_of(model).trained + [matched.task.name] + ["backbone"] * matched.new_decoder
+    own_rate = config.recipe not in (None, "default") or any(config.flags.get(each, {}).get("lr") for each in _STAGES)
+    suited += ["layer-norm"] * (
+        has_layer_norms(model) and not card_of(model).trained and not own_rate and not matched.new_decoder
+    )
     suited += ["unlabelled"] * bool(matched.dataset.unlabelled)
     recipe, example = load_recipe(config.recipe, config.flags, suited), example_for(card_of(model))
     needs_labels = recipe.train.epochs or recipe.finetune.distill != 1 or config.command == "train"
