@@ -35,7 +35,7 @@ def cuts(contest: Contest) -> dict[str, torch.nn.Module]:
         for name, pruner in pruners.items():
             models[f"{name}, {share:.0%}"] = pruner.cut(Request(Budget.parse(max_macs=f"{share:.0%}"))).model
         for round_to in (None, 8):
-            rival = contest.cuts_around("group magnitude", False, "macs", share, round_to)[1]
+            rival = contest.cuts_around("group magnitude", "layer", "macs", share, round_to)[1]
             models[f"Torch-Pruning, round_to={round_to}, {share:.0%}"] = rival
     return models
 

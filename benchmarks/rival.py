@@ -2,8 +2,8 @@
 
 python -m benchmarks.rival MODEL DATA macs|params SHARE_LEFT... [--weights FILE] [--best-only]
 
-Each criterion is tried with global and with per-layer ranking. The one that does better in a short trial on held-out
-training images is recalibrated in full and scored.
+Each criterion is tried with global and with per-layer ranking, and under LayerNorm also with the trunk left whole.
+The one that does best in a short trial on held-out training images is recalibrated in full and scored.
 """
 
 import argparse
@@ -11,12 +11,15 @@ import copy
 from itertools import islice
 from pathlib import Path
 
+import timm
 import torch
 import torch_pruning
 from torch import nn
 
 from slimcut.card import card_of, example_for
 from slimcut.data.batches import Batches
+from slimcut.deploy.measure import torch_timings
+from slimcut.graph.state import has_layer_norms
 from slimcut.loading import ModelOptions
 from slimcut.models.cifar_resnet import CifarResNet
 from slimcut.models.heads import find_heads
@@ -56,20 +59,26 @@ class Contest:
             for some, their_labels in zip(images.split(8), labels.split(8), strict=True):
                 self.task.loss(self.model(some), their_labels).backward()
 
-    def cut(self, criterion: str, ratio: float, everywhere: bool, round_to: int | None) -> nn.Module:
+    def cut(self, criterion: str, ratio: float, scope: str, round_to: int | None) -> nn.Module:
         model = copy.deepcopy(self.model)
+        attentions = [each for each in model.modules() if isinstance(each, timm.layers.Attention)]
+        trunk = [name for name, _ in model.named_modules() if name.endswith(".fc2") and "inner" in scope]
         for new, old in zip(model.parameters(), self.model.parameters(), strict=True):
             new.grad = old.grad.clone()
         torch_pruning.pruner.BasePruner(
             model,
-            self.example[..., :64, :64],
+            self.example if attentions else self.example[..., :64, :64],
             CRITERIA[criterion](),
-            global_pruning=everywhere,
+            global_pruning=scope.startswith("global"),
             pruning_ratio=ratio,
             max_pruning_ratio=0.95,
             round_to=round_to,
-            ignored_layers=[model.get_submodule(name) for name in self.ignored],
+            ignored_layers=[model.get_submodule(name) for name in (*self.ignored, *trunk)],
+            num_heads={each.qkv: each.num_heads for each in attentions},
         ).step()
+        for each in attentions:
+            each.attn_dim = each.proj.in_features
+            each.head_dim = each.attn_dim // each.num_heads
         return model
 
     def share(self, model: nn.Module, metric: str) -> float:
@@ -77,12 +86,12 @@ class Contest:
         return size(model) / size(self.model)
 
     def cuts_around(
-        self, criterion: str, everywhere: bool, metric: str, left: float, round_to: int | None = None
+        self, criterion: str, scope: str, metric: str, left: float, round_to: int | None = None
     ) -> tuple[nn.Module, nn.Module]:
         """The nearest cut at or above the budget, which favours its accuracy, and under it, which favours its speed."""
         low, high, above, under = 0.0, 0.9, self.model, self.model
         for _ in range(8):
-            model = self.cut(criterion, (low + high) / 2, everywhere, round_to)
+            model = self.cut(criterion, (low + high) / 2, scope, round_to)
             if self.share(model, metric) >= left:
                 low, above = (low + high) / 2, model
             else:
@@ -110,14 +119,19 @@ if __name__ == "__main__":
     parser.add_argument("--best-only", action="store_true", help="let the trial choose the criterion too")
     given = parser.parse_args()
     contest = Contest(given.model, given.weights, given.data)
+    plain = not has_layer_norms(contest.model)
+    scopes = ("global", "layer", *(() if plain else ("global, inner", "layer, inner")))
+    names = list(CRITERIA)[not plain :]
     for left in given.left:
-        for criteria in [list(CRITERIA)] if given.best_only else [[each] for each in CRITERIA]:
+        for criteria in [names] if given.best_only else [[each] for each in names]:
             cuts = {
-                f"{criterion}, {scope}": contest.cuts_around(criterion, scope == "global", given.metric, left)[0]
+                f"{criterion}, {scope}": contest.cuts_around(criterion, scope, given.metric, left)[0]
                 for criterion in criteria
-                for scope in ("global", "layer")
+                for scope in scopes
             }
             best = min(cuts, key=lambda name: contest.trial_loss(cuts[name]))
             score = evaluate(contest.task, contest.recalibrated(cuts[best], CALIBRATION), contest.reported).score
             share = contest.share(cuts[best], given.metric)
-            print(f"{given.model}, {share:.1%} of {given.metric}, {best}: {score:.2%}", flush=True)
+            old, new = torch_timings([(each, contest.example) for each in (contest.model, cuts[best])])
+            pace = f"{new.median / old.median:.0%} of the time in PyTorch"
+            print(f"{given.model}, {share:.1%} of {given.metric}, {pace}, {best}: {score:.2%}", flush=True)

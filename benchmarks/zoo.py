@@ -40,8 +40,9 @@ def main(arguments: list[str]) -> None:
     rival = f" and Torch-Pruning runs {sum(each.rival == 'runs' for each in verdicts)}" * (names is LISTED)
     seconds = [each.seconds for each in verdicts if each.seconds]
     print(
-        f"\nOf {len(verdicts)}, slimcut passes {sum(not each.failure for each in verdicts)}{rival}. It takes a median of "
-        f"{statistics.median(seconds):.1f} s and at most {max(seconds):.1f} s on {torch.get_num_threads()} threads."
+        f"\nOf {len(verdicts)}, slimcut passes {sum(not each.failure for each in verdicts)}{rival}. It takes a "
+        f"median of {statistics.median(seconds):.1f} s and at most {max(seconds):.1f} s "
+        f"on {torch.get_num_threads()} threads."
     )
 
 

@@ -56,6 +56,15 @@ class SqueezeExcite(nn.Module):
         return x * self.gate(F.adaptive_avg_pool2d(x, 1).view(batch, width)).view(batch, width, 1, 1).expand_as(x)
 
 
+class SameWidth(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = block(16, 16)
+
+    def forward(self, x):
+        return self.inner(x).reshape(*x.shape[:2], -1, 4)
+
+
 class ActivatedNorm(nn.BatchNorm2d):
     def forward(self, x):
         return F.silu(super().forward(x))
@@ -243,6 +252,12 @@ PATTERNS = {
     "two inputs, dict output": Pattern(TwoInputs, None, shapes=[(2, 3, 8, 8), (2, 1, 8, 8)]),
     "numpy round trip": Pattern(body(lambda m, x: torch.from_numpy(x.detach().numpy()[:, ::-1].copy())), 0, "numpy"),
     "list round trip": Pattern(body(lambda m, x: torch.tensor(x.tolist())), 0, "tolist"),
+    "reshape by the input's width": Pattern(lambda: chain(SameWidth(), width=16)),
+    "shape in an attribute": Pattern(
+        body(
+            lambda m, x: x * m.scale.view(m.shape), scale=lambda: nn.Parameter(torch.rand(16)), shape=lambda: (16, 1, 1)
+        )
+    ),
     "roll": Pattern(body(lambda m, x: x.roll(1, 1)), 0, "roll"),
     "spatial roll": Pattern(body(lambda m, x: x.roll(1, 2))),
     "no rule": Pattern(body(lambda m, x: torch.fft.fft(x, dim=1).real), 0, "fft"),

@@ -75,7 +75,7 @@ def test_unfolding_computes_what_the_layer_does(layer, shape, most_columns, monk
     unfolding, output = Unfolding.of(op, layer_call(op)), layer(inputs)
     places = torch.arange(output[:, 0].numel())
     matrix = unfolding.matrix(layer.weight)
-    products = unfolding.patches(op, inputs, output, places) @ matrix.mT
+    products = unfolding.patches(op, inputs, output.shape, places) @ matrix.mT
     rows = torch.stack([unfolding.summed(row) for row in products.unbind(1)])
     torch.testing.assert_close(rows + layer.bias, rows_at(output, places))
     assert torch.equal(unfolding.write(matrix, torch.zeros_like(layer.weight)), layer.weight)

@@ -242,3 +242,15 @@ def test_data_recalibrates_batch_norm(vgg, batch_size):
         small.features[1].running_var, small.features[0](images).var((0, 2, 3)), rtol=0.01, atol=0
     )
     assert small.features[1].momentum == 0.1
+
+
+@pytest.mark.parametrize("name", ["timm:convnext_zepto_rms", "vgg:16,M,32,32"])
+@pytest.mark.parametrize(("budget", "unit"), [("max_params", "params"), ("max_macs", "macs")])
+def test_the_smallest_reachable_size_is_reachable_and_less_is_not(name, budget, unit):
+    model, example = slimcut.create_model(name), torch.randn(2, 3, 32, 32)
+    with pytest.raises(slimcut.UnreachableBudgetError) as refusal:
+        slimcut.prune(model, example, **{budget: "0.001k"})
+    result = slimcut.prune(model, example, **{budget: re.search(r"reachable is (\S+)", str(refusal.value))[1]})
+    assert getattr(result.after, unit) < 0.05 * getattr(result.before, unit)
+    with pytest.raises(slimcut.UnreachableBudgetError):
+        slimcut.prune(model, example, **{budget: f"{0.9 * getattr(result.after, unit) / 1000:f}k"})

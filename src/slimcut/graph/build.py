@@ -13,7 +13,7 @@ from slimcut.graph.flow import PIN_INPUTS, Flow, Ids, Layout, Pin, components
 from slimcut.graph.heads import Heads, follow_heads
 from slimcut.graph.layers import BATCH_NORMS, layer_call
 from slimcut.graph.rules import apply_rule
-from slimcut.graph.sizes import norm_sizes, stored_sizes
+from slimcut.graph.sizes import norm_sizes, stored_sizes, tie_to_inputs
 from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import Site, Trace, owner, within
 
@@ -54,6 +54,7 @@ def build_graph(
         _pin_fallbacks(flow, trace, fallbacks)
         for call in trace.calls:
             flow.sizes.update(norm_sizes(flow, call, modules[call.name]))
+            tie_to_inputs(flow, trace, call)
             if call.name in idle:
                 flow.pins += [(flow.identities(value), idle[call.name]) for value in trace.values_in(call)]
         layouts.append(flow.layouts)

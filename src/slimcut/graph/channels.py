@@ -69,6 +69,7 @@ class ChannelGraph:
     sizes: Mapping[str, list[Ids]]  # the attributes that follow the cut, and the channels that their entries count
     attentions: tuple[list[Attention], ...] = ()  # for each trace
     by_heads: "ChannelGraph | None" = None
+    fewest: int = 1  # channels that a cut leaves on each axis
 
     def renumbered(self, number: Ids) -> "ChannelGraph":
         """Without regard to the pins."""

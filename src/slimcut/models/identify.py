@@ -10,7 +10,6 @@ from torch import nn
 from slimcut.card import Card, card_of
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
-from slimcut.graph.state import stored_tensors
 from slimcut.models.heads import is_headless, resize_heads
 from slimcut.models.hugging_face import PREFIX, settings_of
 from slimcut.models.lookup import build, torchvision_flags
@@ -82,7 +81,7 @@ def _outline(model: nn.Module) -> list[Any]:
         (name, type(module), {key: _setting(value) for key, value in vars(module).items() if _matters(key)})
         for name, module in model.named_modules()
     ]
-    return [modules, {name: tensor.shape for name, tensor in stored_tensors(model).items()}]
+    return [modules, {name: tensor.shape for name, tensor in model.state_dict().items()}]
 
 
 def _matters(key: str) -> bool:

@@ -107,6 +107,8 @@ def _spare_one_everywhere(graph: ChannelGraph, bundle_of: Ids, worth: Scores) ->
     for ids in sorted(distinct.values(), key=len):  # narrow first: their spare may serve the wide ones too
         bundles = bundle_of[ids][::-1]
         worth[bundles[np.argmax(worth[bundles])]] = np.inf
+        if graph.fewest > 1 and len(np.unique(ids[np.isinf(worth[bundle_of[ids]])])) < graph.fewest:
+            worth[bundles[np.argmax(np.where(np.isinf(worth[bundles]), -np.inf, worth[bundles]))]] = np.inf
 
 
 def _families(layers: Mapping[str, Ids], bundle_of: Ids) -> list[tuple[Ids, dict[str, int]]]:

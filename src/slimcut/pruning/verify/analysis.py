@@ -49,6 +49,7 @@ class Analysis:
         self._unused = [unused] if isinstance(unused, str) else unused
         self._fallbacks: tuple[dict[Site, Fallback], ...] = ({}, {})  # for each of the graph's readings
         self._stale: set[str] = set()  # kept widths that the forward pass turned out to depend on
+        self._fewest = 1
         self._follows_heads = False  # until the rest is settled
         with progress_bar("following the channels", _SECONDS_A_MODULE * len(list(model.modules()))):
             # A forward pass may change the model: a cache, a counter, a buffer. So each one starts from a copy.
@@ -74,7 +75,10 @@ class Analysis:
         ]
         self._widths = widths[0].keys()
         widths[1:] = [{name: ids for name, ids in each.items() if name in self._widths} for each in widths[1:]]
-        guessed = [replace(each, sizes={**own, **each.sizes}) for each, own in zip(proved, widths, strict=True)]
+        guessed = [
+            replace(each, sizes={**own, **each.sizes}, fewest=self._fewest)
+            for each, own in zip(proved, widths, strict=True)
+        ]
         self._proved, self.graph = (reduce(ChannelGraph.with_heads, each) for each in (proved, guessed))
 
     def _probe(self) -> Mask:
@@ -90,6 +94,14 @@ class Analysis:
         graph, fault = self.graph, self._find_fault(self.graph, keep, numerically)
         if fault is None:
             return True
+        if (
+            numerically
+            and self._fewest == 1
+            and any(len(set(ids[keep[ids]])) == 1 < len(set(ids)) for ids in graph.axes())
+        ):
+            self._fewest = 2  # an axis of one has other strides and gets squeezed, which says nothing of wider cuts
+            self._build()
+            return False
         reading = int(not keep[graph.is_head].all())
         if reading and (also := self._find_fault(graph, keep | graph.is_head, numerically)):  # not the heads' doing
             reading, fault, keep = 0, also, keep | graph.is_head
