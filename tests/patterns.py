@@ -147,7 +147,7 @@ def cbam(m, x):
 
 
 def with_embedding(m, x):
-    return x + m.a(torch.arange(8)).T[:, :, None]
+    return x + m.a(torch.arange(8, device=x.device)).T[:, :, None]
 
 
 def recurrent(m, x):

@@ -11,7 +11,9 @@ import torch.nn.functional as F
 import torchvision
 
 import slimcut
+from tests.attentions import KINDS
 from tests.oracles import assert_cut_is_right, assert_same_outputs, enliven, silence_every_fourth
+from tests.patterns import PATTERNS
 
 pytestmark = pytest.mark.cuda
 TF32 = 5e-3
@@ -111,3 +113,22 @@ def test_slimmer_shrinks_a_model_that_learns_under_a_scaler(dtype, fused):
         slimmer.step()
     assert 0.45 * whole < sum(each.numel() for each in model.parameters()) <= 0.5 * whole
     assert (model.eval()(images).argmax(1) == labels).float().mean() > 0.95
+
+
+@pytest.mark.parametrize("name", ["fused", "relative positions", "torch, three inputs"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_transformer_is_turned_cut_and_refitted(name, dtype):
+    images = torch.randn(1088, 3, 8, 8)
+    model, images = enliven(KINDS[name].build(), images[:2]).to("cuda", dtype), images.to("cuda", dtype)
+    result = slimcut.prune(model, images[:2], max_macs="60%", data=images[:1024].split(64), cut="channels")
+    assert not any("other values" in pin.reason for pin in result.graph.pins)
+    assert error(result.model, model, images[1024:]) < error(result.unrecovered, model, images[1024:])
+
+
+@pytest.mark.parametrize("name", ["lstm", "deformable conv", "rms norm", "group norm", "spectral norm"])
+def test_layers_with_kernels_of_their_own_are_cut(name):
+    images = torch.randn(128, 3, 8, 8, device="cuda")
+    model = enliven(PATTERNS[name].build().cuda(), images)
+    result = slimcut.prune(model, images[:2], ratio=0.5, scope="layer", data=images.split(32))
+    assert result.model.stem[0].out_channels == 8
+    result.model.train()(images).sum().backward()

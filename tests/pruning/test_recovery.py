@@ -365,3 +365,16 @@ def test_dead_channels_do_not_make_the_live_ones_beside_them_look_free():
     scores = pruner.scores(Request(ratio=0.5))
     first, last = (sorted(scores[pruner.graph.producers[name]])[-5] for name in ("0.0", "1.0"))
     assert first / 100 < last < 100 * first
+
+
+@pytest.mark.parametrize("name", ["deformable conv", "lstm", "cbam", "group norm", "weight norm", "spectral norm"])
+def test_a_refit_mends_layers_of_other_kinds(name):
+    images = torch.randn(576, 3, 8, 8)
+    model = enliven(PATTERNS[name].build(), images[:64])
+    result = slimcut.prune(model, images[:2], ratio={"stem": 0.5}, data=images[:512].split(64))
+    with torch.no_grad():
+        plain, mended = (
+            (each(images[512:]) - model(images[512:])).norm() for each in (result.unrecovered, result.model)
+        )
+    assert mended < 0.8 * plain
+    assert result.model.state_dict().keys() >= model.state_dict().keys()

@@ -244,7 +244,7 @@ def test_data_recalibrates_batch_norm(vgg, batch_size):
     assert small.features[1].momentum == 0.1
 
 
-@pytest.mark.parametrize("name", ["timm:convnext_zepto_rms", "vgg:16,M,32,32"])
+@pytest.mark.parametrize("name", ["timm:convnext_zepto_rms", "cifar-resnet20"])
 @pytest.mark.parametrize(("budget", "unit"), [("max_params", "params"), ("max_macs", "macs")])
 def test_the_smallest_reachable_size_is_reachable_and_less_is_not(name, budget, unit):
     model, example = slimcut.create_model(name), torch.randn(2, 3, 32, 32)

@@ -278,3 +278,12 @@ def test_a_missing_option_is_named(cli):
 def test_help_does_not_import_torch():
     script = "import sys, slimcut.cli.app; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_a_transformer_trains_straight_to_a_budget(cli, folders, tmp_path):
+    (tmp_path / "net.py").write_text("from tests.attentions import KINDS\nnet = lambda: KINDS['fused'].build(3)\n")
+    given = ("--data", folders, "--image-size", 8, "--max-params", "50%", *QUICK, "--out", tmp_path / "run", "--json")
+    result = cli("run", f"{tmp_path / 'net.py'}:net", *given).json
+    assert result["stages"][0]["name"] == "slimming"
+    assert result["after"]["params"] <= result["before"]["params"] / 2
+    assert result["after"]["accuracy"] > 0.85

@@ -37,6 +37,7 @@ from slimcut.units import format_image_size
 _MOST_TRIED = 3  # and after those a size that needs no cut, whose harm is no prediction
 _SHIFT = 1 / 56  # of the side
 _MENDED = 0.65  # the share of a removed block's harm that is left after a refit
+_BEST_MENDED = 0.25  # and at the very least
 _BLOCK_SAMPLES, _FEWEST_SAMPLES = 0.25, 16  # of the calibration samples, shared among all blocks; for each
 _TIME_EXPONENT = 0.9  # time falls more slowly than the MACs do
 _WORTH_TRYING = 0.97  # of the least harm so far
@@ -179,6 +180,10 @@ class Mixer:
                 break
             option = min(hopeful, key=lambda each: each.harm(worth) if tried or each.size or each.blocks else -1)
             options.remove(option)
+            if option.blocks and tried:  # the harms of blocks can add up to far more than their sum
+                together = self._harm(cut(self._fast, without(option.blocks), share=True), None)
+                if option.of_size + _BEST_MENDED * together > least:
+                    continue
             with suppress(UnreachableBudgetError):
                 result = self._variant(option.size, option.blocks).prune(request)
                 tried[option] = harm = self._harm(fast_copy(result.model, result.example), option.size)

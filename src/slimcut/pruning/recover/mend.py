@@ -39,8 +39,8 @@ def recover(cut: Cut, method: str, calibration: Calibration) -> nn.Module | None
     wanted = [calibration.run(original, batch) for batch in tracked(checks, "checking the refit")]
 
     def error() -> float:
-        pairs = zip(wanted, tracked(checks, "checking the refit"), strict=True)
-        return sum(calibration.distance(outputs, calibration.run(student, batch)) for outputs, batch in pairs)
+        given = [calibration.run(student, batch) for batch in tracked(checks, "checking the refit")]
+        return calibration.distance.between(wanted, given)  # a squared error alone would favour scores gone flat
 
     before = error()
     refit(original, student, cut.plan, cut.example, calibration, constants(cut.smaller))

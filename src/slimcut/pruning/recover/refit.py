@@ -28,7 +28,7 @@ from slimcut.pruning.recover.tails import REARRANGING, Tail, find_tails, step_of
 from slimcut.pruning.verify.check import kept_outputs
 
 _BATCH, _BATCH_VALUES = 256, 52_000_000  # samples at most, and numbers in the largest feature map
-_NOTED_VALUES = 80_000_000  # of the original's, for one batch
+_NOTED_VALUES = 70_000_000  # of the original's, for one batch
 _RECENCY = 0.5  # a batch counts by this power of its number
 _FAINT = 0.01  # of the typical BatchNorm factor: an output scaled by less cannot be steered
 _OVERSHOOT = 1.5  # under a ReLU only some rows have an error, so a plain step would fall short
@@ -71,6 +71,19 @@ class _Follower:
             self._pending[id(value)] = value, visit, steps
         else:
             self._arrive(visit, value.movedim(self._tails[visit.call.key].axis, 1))
+
+
+class _Store:
+    """Small tensors that outlive a pass would split the heap between its feature maps, and double the memory used."""
+
+    def __init__(self, memory: torch.Tensor) -> None:
+        self._free = memory
+
+    def kept(self, rows: torch.Tensor) -> torch.Tensor:
+        if rows.numel() > len(self._free):
+            return rows
+        place, self._free = self._free[: rows.numel()], self._free[rows.numel() :]
+        return place.view(rows.shape).copy_(rows)
 
 
 class _Fit:
@@ -137,13 +150,17 @@ def refit(
         if not exact and (tail := tails.get(call.key)) and call.weight not in fixed:
             fits[call.key] = _Fit(op, call, replace(tail, bias=None) if tail.bias in fixed else tail, tensors)
     tails = {name: tails[name] for name in fits}
+    counts = {
+        key: places_per_sample(fit.unfolding.columns, calibration.count) * (2 if key in calibration.emphasis else 1)
+        for key, fit in fits.items()
+    }
     wanted: dict[tuple[str, int], tuple[torch.Size, torch.Tensor, torch.Tensor]] = {}
 
     def note(visit: _Visit, value: torch.Tensor) -> None:
-        each = places_per_sample(fits[visit.call.key].unfolding.columns, calibration.count)
+        each = counts[visit.call.key]
         places = sample_places(value, each * batch_size(batch), turn, calibration.emphasis.get(visit.call.key))
         rows = kept_outputs(plan, visit.call, rows_at(value, places))
-        wanted[visit.call.key, visit.number] = value[:, 0].shape, places, rows
+        wanted[visit.call.key, visit.number] = value[:, 0].shape, places, store.kept(rows)
 
     def update(visit: _Visit, value: torch.Tensor) -> None:
         noted = wanted.pop((visit.call.key, visit.number), None)
@@ -152,11 +169,12 @@ def refit(
 
     maps = (value for op in whole.ops for value in op.outputs if not value.name)
     largest = max(math.prod(value.shape) for value in maps)
-    noted = sum(places_per_sample(fit.unfolding.columns, calibration.count) * fit.outputs for fit in fits.values())
+    noted = sum(counts[key] * fit.outputs for key, fit in fits.items())
     size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest, _NOTED_VALUES // (noted or 1)))
-    views = calibration.views
+    views, memory = calibration.views, next(student.parameters()).new_empty(2 * size * noted, dtype=torch.float32)
     with progress_bar("refitting") as advance:
         for turn, batch in enumerate(calibration.stream(size), 1):
+            store = _Store(memory)
             calibration.run(original, batch, _Follower(tails, note))
             calibration.run(student, batch, _Follower(tails, update))
             advance(turn * size / calibration.samples / views)
