@@ -80,7 +80,7 @@ def cli():
 
     def invoke(*arguments, status=0):
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
-        assert result.exit_code == status, result.output
+        assert result.exit_code in (status if isinstance(status, tuple) else (status,)), result.output
         if "--json" in arguments and result.stdout:
             result.json = json.loads(result.stdout)
         return result

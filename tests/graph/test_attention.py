@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import slimcut
+from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.graph.projections import free_bases
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.cut import cut
@@ -15,7 +16,7 @@ from slimcut.pruning.rotation import rotated
 from slimcut.pruning.verify.analysis import Analysis
 from slimcut.pruning.verify.check import check_plan
 from tests.absent import Absent
-from tests.attentions import KINDS
+from tests.attentions import FUSED, KINDS, Kind, fused
 from tests.oracles import assert_cut_is_right, assert_same_outputs, enliven, outputs
 
 each_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
@@ -181,3 +182,14 @@ def test_slimmer_shrinks_a_transformer_that_learns(name):
         slimmer.step()
     assert 0.25 * whole < sum(each.numel() for each in model.parameters()) <= 0.4 * whole
     assert (model.eval()(images).argmax(1) == labels).float().mean() > 0.9
+
+
+def test_attention_that_the_exporter_cannot_fuse_is_written_out(tmp_path):
+    def five_axes(m, x):
+        return m.merged(
+            nn.functional.scaled_dot_product_attention(*(each[:, :, None] for each in fused(m, x)))[:, :, 0]
+        )
+
+    small = slimcut.prune(lively(Kind(five_axes, FUSED)), EXAMPLE, max_params="50%").model
+    slimcut.export_onnx(small, EXAMPLE, tmp_path / "m.onnx")
+    torch.testing.assert_close(OnnxModel(tmp_path / "m.onnx")(EXAMPLE), outputs(small, EXAMPLE), atol=1e-4, rtol=0)

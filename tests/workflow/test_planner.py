@@ -84,3 +84,9 @@ def test_a_device_that_is_not_there_is_named(cli, folders, tmp_path, device):
         "PyTorch finds cpu"
         in cli("train", SMALL, "--data", folders, "--device", device, "--out", tmp_path, status=2).stderr
     )
+
+
+@pytest.mark.parametrize(("time", "training", "lasting"), [("5m", 50_000, 0.3), ("0", 50_000, 1), ("5m", 900, 1)])
+def test_a_cut_counts_for_less_only_if_much_training_follows(time, training, lasting):
+    [cut] = (stage for stage in plan_for(time, HALF, training=training).stages if stage.name == "cut 1")
+    assert cut.lasting == lasting

@@ -40,6 +40,7 @@ _MENDED = 0.65  # the share of a removed block's harm that is left after a refit
 _BEST_MENDED = 0.25  # and at the very least
 _BLOCK_SAMPLES, _FEWEST_SAMPLES = 0.25, 16  # of the calibration samples, shared among all blocks; for each
 _TIME_EXPONENT = 0.9  # time falls more slowly than the MACs do
+_CLEARLY = 0.9  # a smaller input must win by this, since its harm is the least certain
 _WORTH_TRYING = 0.97  # of the least harm so far
 
 Size = tuple[int, int]
@@ -59,8 +60,9 @@ class _Option:
 class Mixer:
     """What it measures of the model serves any number of budgets."""
 
-    def __init__(self, pruner: Pruner) -> None:
-        self.pruner, self._size_harms = pruner, dict[Size, float]()
+    def __init__(self, pruner: Pruner, lasting: float = 1) -> None:
+        """`lasting` is the share of a cut's harm that the training after it will leave. Lost pixels stay lost."""
+        self.pruner, self._lasting, self._size_harms = pruner, lasting, dict[Size, float]()
 
     @cached_property
     def _blocks(self) -> list[Block]:
@@ -182,13 +184,15 @@ class Mixer:
             options.remove(option)
             if option.blocks and tried:  # the harms of blocks can add up to far more than their sum
                 together = self._harm(cut(self._fast, without(option.blocks), share=True), None)
-                if option.of_size + _BEST_MENDED * together > least:
+                if option.of_size + self._lasting * _BEST_MENDED * together > least:
                     continue
             with suppress(UnreachableBudgetError):
                 result = self._variant(option.size, option.blocks).prune(request)
-                tried[option] = harm = self._harm(fast_copy(result.model, result.example), option.size)
+                harm = self._harm(fast_copy(result.model, result.example), option.size)
                 log.info(f"With {_in_words(option)}, the outputs move by {harm:.3g}.")
-                best = best if harm >= least and best else (option, result)
+                tried[option] = harm = min(harm, option.of_size + self._lasting * (harm - option.of_size))
+                if not best or harm < tried[best[0]] * (_CLEARLY if option.size and not best[0].size else 1):
+                    best = option, result
                 if option.of_cut:  # after the first, a mix can only show that predictions are too hopeful
                     worth = max(worth * (len(tried) > 1), (harm - option.of_size) / option.of_cut)
         if best is None:  # the deepest mix either fits after all, or says how far it gets

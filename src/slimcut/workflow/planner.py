@@ -26,6 +26,7 @@ from slimcut.workflow.start import choose_start
 
 _CUTS_SHARE, _LEAST_CALIBRATION = 0.3, 128  # of the whole time; images
 _TRIM_IMAGES = 384  # once the time is used up
+_LASTING, _MANY_IMAGES = 0.3, 5000
 _GENTLE_STEPS = 2000
 _SETTLING = 200  # steps; a narrow start leaves the head wide
 
@@ -158,13 +159,20 @@ def _run(estimates: Estimates, clock: Clock) -> Plan:
             stages.append(_ahead_of(cut, estimates, load))
             if not facts.trained and not speeds.narrow:  # it knows nothing yet, so `before` is taken after that
                 stages = [stages[-1], Baseline(overhead=estimates.baseline, sparsified=True)]
-        stages += _cutting(cut, estimates, budget, rounds)
+        stages += _cutting(replace(cut, lasting=_lasting(estimates, clock)), estimates, budget, rounds)
     trim = replace(cut, name="trim 1", key="trim_1", kind="trim", file=None, lowers=recipe.deploy.precision != "fp32")
     if recipe.seconds and prune.calibration is None:
         trim = replace(trim, calibration=min(cut.calibration, _TRIM_IMAGES))
     overhead = estimates.export + estimates.closing
     stages.append(Export(overhead=overhead, settings=prune, budget=budget, trim=trim, limit=recipe.seconds))
     return Plan(stages, clock, cut.calibration, notes)
+
+
+def _lasting(estimates: Estimates, clock: Clock) -> float:
+    """An epoch or more on many images mends most of what a cut of channels breaks."""
+    recipe, left = estimates.recipe, clock.limit and clock.limit - estimates.speeds.elapsed
+    tunes = recipe.trains(recipe.finetune) and clock.epochs(recipe.finetune, left) >= 1
+    return _LASTING if tunes and estimates.facts.training >= _MANY_IMAGES else 1
 
 
 def _ahead_of(cut: Cut, estimates: Estimates, load: float | None) -> Sparsify:

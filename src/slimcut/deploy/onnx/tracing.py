@@ -9,7 +9,9 @@ from typing import Any
 import numpy as np
 import onnx
 import torch
+import torch.nn.functional as F
 from onnx import helper, numpy_helper
+from torch.overrides import TorchFunctionMode
 
 from slimcut.deploy.onnx.file import Flat, inputs_of, outputs_of, quiet, require_same_outputs, strip
 from slimcut.deploy.onnx.portable import EXPORTED_OPSET, IR_VERSION, make_portable, set_nodes, shapes_in
@@ -18,6 +20,7 @@ from slimcut.errors import ExportError, first_line, raise_if_out_of_memory
 from slimcut.progress import progress_bar
 
 _FIXED_BATCH = 13  # unlikely to be any other size in the graph
+_WAYS = (False, False), (False, True), (True, True)  # at a fixed batch size; with attention written out
 _START, _SECONDS_A_MODULE = 4.0, 0.03
 
 
@@ -32,7 +35,7 @@ class Tracer:
         refills = [partial(_refilled, traced, flat) for traced in reversed(self._traced)]
         problems = []
         with progress_bar("exporting", _START + _SECONDS_A_MODULE * len(list(flat.modules()))):
-            for attempt in (*refills, *(partial(_trace, flat, example, fixed) for fixed in (False, True))):
+            for attempt in (*refills, *(partial(_trace, flat, example, *way) for way in _WAYS)):
                 try:
                     with quiet():
                         graph = _finished(traced := attempt())
@@ -49,9 +52,32 @@ class Tracer:
         raise ExportError(f"The model cannot be exported to ONNX ({first_line(first.__cause__ or first)}).") from first
 
 
-def _trace(flat: Flat, example: Any, fixed: bool) -> onnx.ModelProto:
+class _WrittenOut(TorchFunctionMode):
+    """The exporter fails on fused attention that has five axes, or a learnt bias."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        given = dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args, strict=False)) | (
+            kwargs or {}
+        )
+        if func is not F.scaled_dot_product_attention or given.get("is_causal") or given.get("enable_gqa"):
+            return func(*args, **(kwargs or {}))
+        scores = (
+            given["query"] @ given["key"].transpose(-2, -1) * (given.get("scale") or given["query"].shape[-1] ** -0.5)
+        )
+        if (mask := given.get("attn_mask")) is not None:
+            scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+        return scores.softmax(-1) @ given["value"]
+
+
+class _Unfused(Flat):
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with _WrittenOut():
+            return super().forward(*inputs)
+
+
+def _trace(flat: Flat, example: Any, fixed: bool, unfused: bool) -> onnx.ModelProto:
     """A model that looks something up by its input's shape can be traced only at a `fixed` batch size."""
-    flat = Flat(flat.model, example)  # a copy, since tracing leaves stand-ins in a model's caches
+    flat = (_Unfused if unfused else Flat)(flat.model, example)  # a copy: tracing leaves stand-ins in its caches
     inputs = inputs_of(flat.model, example, _FIXED_BATCH if fixed else 2)  # a size of 1 would be taken as fixed
     # Whatever the model caches is now for another size, so it is worked out anew in the trace.
     count = len(outputs_of(flat, *inputs_of(flat.model, example, 3)))

@@ -31,6 +31,7 @@ class Cut(Step):
     kind: Kind = "cut"
     request: Request
     calibration: int  # images
+    lasting: float = 1  # the share of its harm that is expected to outlast the training after it
     lowers: bool = False  # whether the landing also finds the layers that its file must keep in float
 
     def mixer(self, model: nn.Module, inputs: Inputs, exporter: Exporter) -> Mixer:
@@ -40,7 +41,8 @@ class Cut(Step):
         unseen = Mixed(inputs.validation.drawn(round(_JUDGED * self.calibration)), inputs.seed)
         data = partial(Calibration, inputs.calibration, example, self.calibration, distance, unseen)
         lower = partial(lowered, inputs=inputs, exporter=exporter, hurried=True)
-        return Mixer(Pruner(model, example, data, gauge=replace(exporter.gauge, lower=lower if self.lowers else None)))
+        gauge = replace(exporter.gauge, lower=lower if self.lowers else None)
+        return Mixer(Pruner(model, example, data, gauge=gauge), self.lasting)
 
     def make(self, state: State, inputs: Inputs, turn: Turn) -> tuple[nn.Module, Made]:
         return self.make_with(
