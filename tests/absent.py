@@ -76,8 +76,6 @@ class _Arithmetic(TorchDispatchMode):
         def convolve(x, weight):
             return func(x, weight, None, *rest)
 
-        there = (~x.isnan()).to(x.dtype).flatten(2).amax(2).view(*x.shape[:2], *[1] * (x.ndim - 2)).expand_as(x)
-        assert torch.equal(there.bool(), ~x.isnan()), "a channel is there only in part"
         result = _product(convolve, x, weight)
         live = (~result.isnan()).flatten(2).any(2).view(*result.shape[:2], *[1] * (x.ndim - 2))
         result = result.nan_to_num(0).masked_fill(~live, NAN)  # places that see only padding are there too

@@ -1,4 +1,4 @@
-"""Make a convolutional network smaller and faster by removing whole channels."""
+"""Make a vision model smaller and faster by removing channels, heads and blocks."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

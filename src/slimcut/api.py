@@ -129,5 +129,5 @@ def export_onnx(
 
 
 def create_model(name: str, *, pretrained: bool = False, weights: str | PathLike[str] | None = None) -> nn.Module:
-    """Build what the command line takes as MODEL: a built-in, timm:NAME, torchvision:NAME or file.py:factory."""
+    """Build what the command line takes as MODEL: a built-in, timm:NAME, torchvision:NAME, hf:NAME or a factory."""
     return open_model(ModelOptions(name, pretrained, Path(weights) if weights else None))

@@ -64,6 +64,14 @@ def test_a_cut_model_reopens_from_its_file_and_from_save_pretrained(name, tmp_pa
     assert not hasattr(model.config, "slimcut")
 
 
+def test_a_model_that_changes_its_own_settings_when_it_runs_reopens(tmp_path):
+    config = transformers.SwinConfig(**NETWORKS["Swin"] | {"depths": [1, 2]}, **LABELS)
+    model = slimcut.create_model(published(tmp_path, transformers.SwinForImageClassification(config)))
+    model(EXAMPLE)  # its last windows cover the whole map, so it stops shifting them
+    slimcut.save(model, tmp_path / "m.safetensors")
+    assert_same_outputs(slimcut.load(tmp_path / "m.safetensors"), model, EXAMPLE)
+
+
 def test_a_model_without_some_attention_and_cut_twice_reopens(tmp_path):
     images = torch.randn(64, 3, 16, 16)
     shallow = slimcut.prune(network("ViT"), EXAMPLE, max_macs="30%", data=images.split(16), cut="depth")

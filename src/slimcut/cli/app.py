@@ -32,7 +32,7 @@ NOT_MET, BAD_INPUT, INTERRUPTED = 1, 2, 130
 _DEMO_MODEL = "vgg:16,M,32,M,64,64,M,128"
 
 app = typer.Typer(
-    help="Make a convolutional network smaller and faster by removing whole channels.",
+    help="Make a vision model smaller and faster by removing channels, heads and blocks.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from slimcut.card import Card, card_of
+from slimcut.card import Card, card_of, example_for
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
+from slimcut.graph.record import record
 from slimcut.models.heads import is_headless, resize_heads
 from slimcut.models.hugging_face import PREFIX, settings_of
 from slimcut.models.lookup import build, torchvision_flags
@@ -28,7 +29,9 @@ def identify(model: nn.Module) -> Card:
             with torch.random.fork_rng(devices=()):
                 fresh = build(name, options=options)
                 resize_heads(fresh, _uncut_widths(model))
-            if _outline(cut(fresh, plan, share=True)) == _outline(model):
+            if _outline(twin := cut(fresh, plan, share=True)) != _outline(model):
+                record(twin, example_for(card, 1), follow=False)  # a module may settle a setting when it first runs
+            if _outline(twin) == _outline(model):
                 return replace(card, architecture=name, options=options, heads=card_of(fresh).heads)
         except SlimcutError:
             continue

@@ -2,7 +2,7 @@
 
 Attention sees queries and keys only through their product, and values only through the layer that reads them, so the
 basis of a head is free. With C the second moments of a head's signal and G those of the gradient that meets it, the
-singular vectors of G^(1/2) C^(1/2) give the best basis for every size at once: a balanced truncation (Moore, 1981).
+singular vectors of G^(1/2) C^(1/2) give the best basis for every size at once: a balanced truncation.
 """
 
 from collections import Counter, defaultdict

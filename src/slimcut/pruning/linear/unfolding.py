@@ -126,7 +126,7 @@ def sample_places(output: torch.Tensor, count: int, seed: int, emphasis: Emphasi
 
 
 def distinct_share(places: torch.Tensor) -> float:
-    """The effective sample size (Kish, 1965), over the number of places."""
+    """The effective sample size, over the number of places."""
     return len(places) / float(places.unique_consecutive(return_counts=True)[1].square().sum())
 
 
