@@ -19,6 +19,7 @@ QUICK_ZOO = {
     "timm:mixnet_s": 0.9,
     "timm:skresnet18": 0.9,
     "timm:mobilevit_xxs": 0.4,
+    "timm:shvit_s1": 0.7,
     "cifar-resnet20": 0.98,
 }
 

@@ -1,14 +1,15 @@
 """Recover by least squares: in forward order, give each layer the weights that best reproduce the original's output.
 
 A layer reads what the cut and already refitted layers before it really give, so it also repairs their errors.
-The data passes once, in large batches. Each layer adds a batch to its moments, is solved again, and hands on its
-new output. Memory therefore depends on the batch, not on the amount of data.
+The data passes once, in large batches. Each layer adds a batch to its moments, is solved again if enough is new,
+and hands on its new output. Memory therefore depends on the batch, not on the amount of data.
 """
 
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
+from itertools import chain, pairwise
 from typing import Any
 
 import torch
@@ -29,6 +30,7 @@ from slimcut.pruning.verify.check import kept_outputs
 
 _BATCH, _BATCH_VALUES = 256, 52_000_000  # samples at most, and numbers in the largest feature map
 _NOTED_VALUES = 70_000_000  # of the original's, for one batch
+_FEWEST_NEW, _NEW_SHARE = 32, 1 / 16  # samples between solutions, which in a wide layer cost more than a pass
 _RECENCY = 0.5  # a batch counts by this power of its number
 _FAINT = 0.01  # of the typical BatchNorm factor: an output scaled by less cannot be steered
 _OVERSHOOT = 1.5  # under a ReLU only some rows have an error, so a plain step would fall short
@@ -107,7 +109,7 @@ class _Fit:
         self._inverse = self._factor / (self._factor.square() + faint)
         self._moments = Moments(centred=bool(tail.bias or tail.norm))
 
-    def update(
+    def add(
         self, visit: _Visit, value: torch.Tensor, places: torch.Tensor, wanted: torch.Tensor, turn: int, views: int
     ) -> None:
         unfolding, actual = self.unfolding, rows_at(value, places)
@@ -122,6 +124,9 @@ class _Fit:
         # Later batches met better layers upstream, so they weigh more.
         targets = unfolding.by_part(error * self._inverse) / unfolding.blocks
         self._moments.add(patches, targets, turn**_RECENCY, distinct_share(places) / views)
+
+    def solve(self, visit: _Visit, value: torch.Tensor) -> None:
+        """Also brings `value` up to date."""
         matrix, intercept = self._moments.solve(self._back)
         self._back -= matrix
         step, shift = self.unfolding.write(matrix, torch.empty_like(self._weight)), self.unfolding.summed(intercept)
@@ -165,7 +170,9 @@ def refit(
     def update(visit: _Visit, value: torch.Tensor) -> None:
         noted = wanted.pop((visit.call.key, visit.number), None)
         if noted and noted[0] == value[:, 0].shape:
-            fits[visit.call.key].update(visit, value, *noted[1:], turn, views)
+            fits[visit.call.key].add(visit, value, *noted[1:], turn, views)
+            if due:
+                fits[visit.call.key].solve(visit, value)
 
     maps = (value for op in whole.ops for value in op.outputs if not value.name)
     largest = max(math.prod(value.shape) for value in maps)
@@ -173,7 +180,11 @@ def refit(
     size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest, _NOTED_VALUES // (noted or 1)))
     views, memory = calibration.views, next(student.parameters()).new_empty(2 * size * noted, dtype=torch.float32)
     with progress_bar("refitting") as advance:
-        for turn, batch in enumerate(calibration.stream(size), 1):
+        seen = solved = 0
+        for turn, (batch, following) in enumerate(pairwise(chain(calibration.stream(size), [None])), 1):
+            seen += batch_size(batch)
+            if due := following is None or seen - solved >= max(_FEWEST_NEW, _NEW_SHARE * seen):
+                solved = seen
             store = _Store(memory)
             calibration.run(original, batch, _Follower(tails, note))
             calibration.run(student, batch, _Follower(tails, update))

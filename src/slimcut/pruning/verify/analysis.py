@@ -14,7 +14,7 @@ from slimcut.graph.build import build_graph
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.example import beside
 from slimcut.graph.fallbacks import Fallback, Fault, next_fallback
-from slimcut.graph.flow import Mask, Pin
+from slimcut.graph.flow import PIN_INPUTS, RESIZE, Mask, Pin
 from slimcut.graph.kept_widths import kept_widths
 from slimcut.graph.masks import unmasked
 from slimcut.graph.record import record, record_modes
@@ -108,10 +108,21 @@ class Analysis:
         op = self._traces[fault.trace].ops[fault.index]
         if self._widths:
             plain = self._find_fault(self._proved, keep, numerically)
-            if not plain or (plain.trace, plain.index) > (fault.trace, fault.index):
+            read = any(f"{op.module}.{name}".lstrip(".") in self._widths for name in op.attributes)
+            if not plain or (plain.trace, plain.index) > (fault.trace, fault.index) or (read and plain != fault):
                 self._leave_stale(op.module)
                 return False
         fallback = next_fallback(graph.readings[reading], fault, keep, self._fallbacks[reading].get(op.site))
+        if not fallback or fallback.level >= PIN_INPUTS:  # a size that another line has changed cannot be pinned here
+            for other in self._traces[fault.trace].ops:
+                known = self._fallbacks[reading].get(other.site)
+                shares = other.module == op.module and not other.attributes.keys().isdisjoint(op.attributes)
+                if shares and other.site != op.site and known and known.level == RESIZE:
+                    op, fallback = other, Fallback(PIN_INPUTS, "shares a stored size with another operation")
+                    break
+        if fallback is None and self._widths:
+            self._leave_stale(op.module)
+            return False
         if fallback is None:
             raise SlimcutError(f"No cut of this model can be checked: {Pin.at(op, fault.why)}.")
         self._fallbacks[reading][op.site] = fallback
