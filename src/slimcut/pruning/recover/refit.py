@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 from slimcut.graph.example import batch_size, tensors_in
-from slimcut.graph.layers import DEFORMED, LayerCall, applied, epsilon_of, layer_call
+from slimcut.graph.layers import DEFORMED, LayerCall, applied, count_macs, epsilon_of, layer_call
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import Op
@@ -31,6 +31,7 @@ from slimcut.pruning.verify.check import kept_outputs
 _BATCH, _BATCH_VALUES = 256, 52_000_000  # samples at most, and numbers in the largest feature map
 _NOTED_VALUES = 70_000_000  # of the original's, for one batch
 _FEWEST_NEW, _NEW_SHARE = 32, 1 / 16  # samples between solutions, which in a wide layer cost more than a pass
+_CHEAP = 0.25  # of the work of a pass: solutions that cost less follow every batch
 _RECENCY = 0.5  # a batch counts by this power of its number
 _FAINT = 0.01  # of the typical BatchNorm factor: an output scaled by less cannot be steered
 _OVERSHOOT = 1.5  # under a ReLU only some rows have an error, so a plain step would fall short
@@ -179,11 +180,13 @@ def refit(
     noted = sum(counts[key] * fit.outputs for key, fit in fits.items())
     size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest, _NOTED_VALUES // (noted or 1)))
     views, memory = calibration.views, next(student.parameters()).new_empty(2 * size * noted, dtype=torch.float32)
+    solving = sum(fit.unfolding.columns**2 * (fit.unfolding.columns / 3 + 2 * fit.outputs) for fit in fits.values())
+    cheap = solving < _CHEAP * size * count_macs(whole, batch_size(example))
     with progress_bar("refitting") as advance:
         seen = solved = 0
         for turn, (batch, following) in enumerate(pairwise(chain(calibration.stream(size), [None])), 1):
             seen += batch_size(batch)
-            if due := following is None or seen - solved >= max(_FEWEST_NEW, _NEW_SHARE * seen):
+            if due := cheap or following is None or seen - solved >= max(_FEWEST_NEW, _NEW_SHARE * seen):
                 solved = seen
             store = _Store(memory)
             calibration.run(original, batch, _Follower(tails, note))
