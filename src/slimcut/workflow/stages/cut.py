@@ -22,7 +22,7 @@ from slimcut.workflow.measuring import lowered
 from slimcut.workflow.rundir.records import Made
 from slimcut.workflow.runner import Runner, State, Step, Turn
 
-_HARMLESS = 0.005  # of the score
+HARMLESS = 0.005  # of the score
 _JUDGED = 0.25  # validation images on which mixes are compared, as a share of the calibration images
 
 
@@ -75,7 +75,7 @@ class Cut(Step):
         )
         model, warnings = result.model.cpu(), list(result.warnings)
         if narrow := [each for each in warnings if each.endswith(PROTECT)]:
-            harmless = metric.fall(*(inputs.validate(each).score for each in (mixer.pruner.model, model))) < _HARMLESS
+            harmless = metric.fall(*(inputs.validate(each).score for each in (mixer.pruner.model, model))) < HARMLESS
             warnings = [each for each in warnings if not (harmless and each in narrow)]
         return model, Made(details, plain if result.recovery == "none" else None, warnings, result.plan.to_json())
 

@@ -11,7 +11,7 @@ from slimcut.metric import Metric
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.costs import METRICS, Cost
-from slimcut.pruning.pruner import MISSED
+from slimcut.pruning.pruner import MISSED, PROTECT
 from slimcut.pruning.request import CHANNELS
 from slimcut.result import Figures, Latency
 from slimcut.units import format_duration
@@ -20,7 +20,7 @@ from slimcut.workflow.rundir.folder import unpruned_beside
 from slimcut.workflow.runner import Runner, Stage, State
 from slimcut.workflow.settings import Pruning
 from slimcut.workflow.stages.conclude import conclude_with_report
-from slimcut.workflow.stages.cut import Cut
+from slimcut.workflow.stages.cut import HARMLESS, Cut
 from slimcut.workflow.stages.search import overshoot
 
 _LATE = 1.05  # times the limit
@@ -92,6 +92,8 @@ class Export(Stage):
         if files.excess and not own_rule and (trimmed := self._trimmed(files, state, runner)):
             state, files = trimmed, self._measure(trimmed, runner, "after_1_trims")
             after, old, new = files.after, files.before, files.after.figures
+        if old.trained and inputs.task.metric.fall(old.score, new.score) < HARMLESS:  # training has mended the cut
+            runner.warnings[:] = [each for each in runner.warnings if not each.endswith(PROTECT)]
         runner.warn(*precision_warnings(new, inputs))
         judged = (
             overshoot(self.settings.points, old, new, after.counts, inputs)
