@@ -200,7 +200,7 @@ PATTERNS = {
     "size in an attribute": Pattern(body(lambda m, x: swap(x.split(m.part, 1)), part=lambda: 4)),
     "bound in an attribute": Pattern(body(lambda m, x: swap([x[:, : m.bound], x[:, m.bound :]]), bound=lambda: 5)),
     "attribute with another use": Pattern(
-        body(lambda m, x: swap(x.split(m.part, 1)) / m.part, part=lambda: 8), 0, "div"
+        body(lambda m, x: swap(x.split(m.part, 1)) / m.part, part=lambda: 8), 0, "split"
     ),
     "groups in an attribute": Pattern(
         body(
