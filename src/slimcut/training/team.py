@@ -1,5 +1,6 @@
 """The processes that train together. Rank 0 leads: its plan and its clock are everyone's."""
 
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -65,4 +66,5 @@ def joined(device: torch.device) -> Iterator[Team]:
     try:
         yield Team(dist.get_rank(), dist.get_world_size())
     finally:
+        gc.collect()  # a DDP wrapper left in a cycle would keep its threads running into the exit, which aborts
         dist.destroy_process_group()
