@@ -57,11 +57,11 @@ def with_weight_norms(model: nn.Module, norms: Norms) -> nn.Module:
         if not isinstance(layer, Conv | nn.Linear):  # a removed block's stand-in
             continue
         makers: Any = parametrizations if isinstance(norm, nn.Module) else utils
-        rows = layer.weight.detach().float().movedim(norm.dim, 0).flatten(1)
         with torch.random.fork_rng(devices=()), warnings.catch_warnings(action="ignore"):
             if isinstance(norm, WEIGHT_NORMS):
                 makers.weight_norm(layer, dim=norm.dim)
                 continue
+            rows = layer.weight.detach().float().movedim(norm.dim, 0).flatten(1)
             makers.spectral_norm(layer, n_power_iterations=norm.n_power_iterations, eps=norm.eps, dim=norm.dim)
         # The weight is divided by u.W.v, which is now 1. The first training step makes it the true norm again.
         left, values, right = torch.linalg.svd(rows, full_matrices=False)

@@ -29,13 +29,18 @@ def identify(model: nn.Module) -> Card:
             with torch.random.fork_rng(devices=()):
                 fresh = build(name, options=options)
                 resize_heads(fresh, _uncut_widths(model))
-            if _outline(twin := cut(fresh, plan, share=True)) != _outline(model):
-                record(twin, example_for(card, 1), follow=False)  # a module may settle a setting when it first runs
-            if _outline(twin) == _outline(model):
+            if _is_twin(cut(fresh, plan, share=True), model, card):
                 return replace(card, architecture=name, options=options, heads=card_of(fresh).heads)
         except SlimcutError:
             continue
     return replace(card, architecture=None, options={})
+
+
+def _is_twin(twin: nn.Module, model: nn.Module, card: Card) -> bool:
+    if _outline(twin) == (wanted := _outline(model)):
+        return True
+    record(twin, example_for(card, 1), follow=False)  # a module may settle a setting when it first runs
+    return _outline(twin) == wanted
 
 
 def _candidates(model: nn.Module, card: Card) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -47,8 +47,9 @@ def rotated(model: nn.Module, example: Any, graph: ChannelGraph, calibration: Ca
     if not pairs:
         return model
     turned = copy_with(model, {})
+    weights = stored_tensors(turned)
     for number, (signal, gradient) in _moments(fast_copy(model, example), pairs, calibration).items():
-        _turn(stored_tensors(turned), pairs[number], _basis(signal, gradient))
+        _turn(weights, pairs[number], _basis(signal, gradient))
     for old, new in zip(*(watch(copy_with(each, {}, share=True), example) for each in (model, turned)), strict=True):
         tolerance = max(_TOLERANCE, 8 * torch.finfo(old.dtype).eps) if old.is_floating_point() else 0
         if old.shape != new.shape or not (new.float() - old.float()).norm() <= tolerance * old.float().norm():

@@ -88,12 +88,6 @@ def _typical(output: torch.Tensor) -> torch.Tensor:
     return median[:, 0] if interior else values.mean(1)
 
 
-def _sole_norms(trace: Trace) -> dict[int, Op]:
-    """The BatchNorm call that is a tensor's only reader, by the tensor's id."""
-    readers = Counter(value.id for values in (trace.outputs, *(op.inputs for op in trace.ops)) for value in values)
-    return {op.inputs[0].id: op for op in trace.ops if op.name in BATCH_NORMS and readers[op.inputs[0].id] == 1}
-
-
 def foldable(model: nn.Module, example: Any, graph: ChannelGraph) -> set[str]:
     """The weights of the layers that can take in a constant."""
     return {name for trace in graph.traces if trace.shapes is None for name in _homes(model, example, trace)}
@@ -101,13 +95,14 @@ def foldable(model: nn.Module, example: Any, graph: ChannelGraph) -> set[str]:
 
 def _homes(model: nn.Module, example: Any, trace: Trace) -> dict[str, _Home]:
     """By weight: the running mean of the layer's BatchNorm, its bias, or a new bias that it is seen to read."""
-    norm_after, fixed = _sole_norms(trace), constants(model)
+    fixed = constants(model)
     calls = [(op, call) for op in trace.ops if op.outputs and (call := layer_call(op))]
     users = Counter(name for _, name in {(call.weight, call.bias and call.bias.name) for _, call in calls})
     homes, bare = {}, {}
     for op, call in calls:
         layer = model.get_submodule(op.module)
-        if norm := norm_after.get(op.outputs[0].id):
+        norm = trace.only_reader(op.outputs[0])
+        if norm and norm.name in BATCH_NORMS and norm.inputs[0].id == op.outputs[0].id:
             mean = norm.args.get("running_mean")
             homes[call.weight] = _Home(mean.name if mean else None, -1)
         elif (bias := call.bias) and bias.name and bias.shape == op.outputs[0].shape[1:2]:
