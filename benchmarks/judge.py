@@ -61,6 +61,7 @@ def judge(name: str, rival: bool = False, export: bool = False) -> Verdict:
         with suppress(*[slimcut.NothingCutError] * bool(len(result.graph.blended))):
             if gammas(model):
                 silent = slimcut.prune(silence_every_fourth(model), example, threshold=1e-6, round_to=1)
+                assert silent.after.params < silent.before.params
                 assert_same_outputs(silent.model, model, example, 1e-3)
     except slimcut.ExportError as error:
         verdict.failure = f"cut, but not exported: {error}".replace("|", "")
