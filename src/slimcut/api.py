@@ -15,6 +15,7 @@ from slimcut.deploy.files import write_atomically
 from slimcut.deploy.measure import torch_timings
 from slimcut.deploy.store import to_bytes
 from slimcut.deploy.target import Target
+from slimcut.deploy.ultralytics import checkpoint_of
 from slimcut.errors import SlimcutError
 from slimcut.graph.example import beside
 from slimcut.graph.masks import unmasked
@@ -24,9 +25,11 @@ from slimcut.pruning.budget import Amount, Budget
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.costs import count_params, macs_on
 from slimcut.pruning.cut import require_rebuildable
+from slimcut.pruning.distance import Distance
 from slimcut.pruning.mixer import Mixer
 from slimcut.pruning.pruner import Pruner, PruneResult
 from slimcut.pruning.request import Request
+from slimcut.tasks import Detect
 from slimcut.units import format_image_size
 
 
@@ -57,11 +60,17 @@ def prune(
     _require_module(model)
     model, example = unmasked(model), beside(model, example)
     exporter = Exporter(model, example, Target(precision), onnx_optional=True)
-    samples = None if data is None else partial(Calibration, data, example, calibration)
+    distance = _distance(model)
+    samples = None if data is None else partial(Calibration, data, example, calibration, distance)
     pruner = Pruner(model, example, samples, unused, exporter.gauge)
     if max_latency is not None:
         exporter.anchor(model)
-    return Mixer(pruner).prune(request)
+    return Mixer(pruner, distance=distance).prune(request)
+
+
+def _distance(model: nn.Module) -> Distance | None:
+    """Other models' outputs are judged by their shapes."""
+    return Detect(card).distance(None) if (card := card_of(model)).detector else None
 
 
 @dataclass(frozen=True)
@@ -95,6 +104,8 @@ def save(
     """Write the model, cut or not, as one safetensors file. The other keywords describe its classes and input."""
     _require_module(model)
     require_rebuildable(model := unmasked(model))
+    if card_of(model).detector and Path(path).suffix.lower() == ".pt":
+        return write_atomically(Path(path), checkpoint_of(model))
     target = Target(precision, keep_float=keep_float)
     if target.precision == "int8":
         raise SlimcutError("A safetensors file stays trainable, so it is fp32 or fp16. Use export_onnx for int8.")
@@ -123,7 +134,7 @@ def export_onnx(
         raise SlimcutError(f"The model was cut for {format_image_size(card.shape)} px. Give an example of that size.")
     if target.precision == "int8" and data is None:
         raise SlimcutError("int8 is calibrated on real inputs. Pass `data`: some batches of training samples.")
-    export = Exporter(model, example, target).exported(model, data)
+    export = Exporter(model, example, target).exported(model, data, _distance(model))
     write_atomically(Path(path), export.content)
     return dict(export.kept)
 

@@ -5,21 +5,23 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+import msgspec
 import torch
 
 from slimcut.errors import SlimcutError
+from slimcut.yolo import Head
 
 _ATTRIBUTE = "_slimcut_card"
 _INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "lanczos")
 _PREPROCESSING = (
     *("classes", "image_size", "mean", "std", "crop", "interpolation", "resize", "fill"),
-    *("pixel_ranges", "background", "activation", "task", "mask_values", "ignore", "full_size"),
+    *("pixel_ranges", "background", "activation", "task", "mask_values", "ignore", "full_size", "detector"),
 )
 _Model = TypeVar("_Model")
 
 MAKER = "slimcut"  # each file of a report says so, which tells it from a user's
 RESIZINGS = ("crop", "stretch", "pad")
-TASKS = ("classify", "multilabel", "regress", "segment", "custom")
+TASKS = ("classify", "multilabel", "regress", "segment", "detect", "custom")
 NO_CLASS = 255  # in a mask
 PIXEL_TYPES = ("uint16", "int32", "float32")
 
@@ -48,6 +50,7 @@ class Card:
     mask_values: tuple[int, ...] | None = None  # of a segmenter: the value in a mask that each output stands for
     ignore: tuple[int, ...] = ()  # and the values that are no class
     full_size: int | tuple[int, int] | None = None  # the image size before a cut made it smaller
+    detector: Mapping[str, Any] | None = None  # of an Ultralytics model: its `head`
 
     def __post_init__(self) -> None:
         kinds: dict[str, Any] = {"architecture": str | None, "trained": bool}
@@ -81,7 +84,15 @@ class Card:
             raise SlimcutError(f"The task is one of {', '.join(TASKS)}; not {self.task!r}.")
         if not all(0 <= value <= NO_CLASS for value in (*(self.mask_values or ()), *self.ignore)):
             raise SlimcutError("The values of a mask run from 0 to 255.")
+        if (self.task == "detect") != (self.detector is not None):
+            raise SlimcutError("Only a model that was read from an Ultralytics .pt file has the task detect.")
+        if self.detector is not None:
+            object.__setattr__(self, "detector", msgspec.json.decode(msgspec.json.encode(self.head)))
         self._check_colours()
+
+    @property
+    def head(self) -> Head:
+        return msgspec.convert(self.detector, Head)
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -112,7 +123,7 @@ class Card:
 
     def preprocessing(self) -> dict[str, Any]:
         """What a program needs to feed the model and name its outputs."""
-        return {key: getattr(self, key) for key in _PREPROCESSING}
+        return {key: getattr(self, key) for key in _PREPROCESSING if key != "detector" or self.detector}
 
 
 def updated(card: Card, preprocessing: Mapping[str, Any]) -> Card:

@@ -35,8 +35,10 @@ from slimcut.models.heads import find_heads, is_headless, resize_heads
 from slimcut.models.lookup import build, is_architecture
 from slimcut.models.weight_files import Weights, choices_for
 from slimcut.models.weights import load_weights, require_finite
+from slimcut.models.yolo.opening import open_yolo
 from slimcut.progress import log, progress_bar
 from slimcut.tasks import Task
+from slimcut.units import format_image_size
 
 _DENSE_SIZES = {False: 256, True: 512}  # the side of the largest square that is taken unasked, by whether it is trained
 _STRIDE = 32  # that many segmenters need their sides to be multiples of
@@ -63,7 +65,7 @@ class ModelOptions:
 
     @property
     def is_saved_file(self) -> bool:
-        return self.name.lower().endswith(".safetensors") or Path(self.name).is_file()
+        return self.name.lower().endswith((".safetensors", ".pt")) or Path(self.name).is_file()
 
 
 @dataclass(frozen=True)
@@ -86,10 +88,17 @@ def open_for_classes(options: ModelOptions, classes: int | None, head_optional: 
     if options.pretrained and (options.weights or not is_architecture(options.name)):
         raise SlimcutError("--pretrained fetches the weights of a timm: or torchvision: model, in place of --weights.")
     if options.is_saved_file:
+        if (path := Path(options.name).expanduser()).suffix.lower() == ".pt" and not options.weights:
+            if not path.is_file():
+                raise SlimcutError(f"The model file {path} does not exist. slimcut downloads no YOLO weights.")
+            with progress_bar("opening the model"):
+                if detector := open_yolo(path):
+                    return Opened(detector)
         if options.weights or Path(options.name).suffix.lower() in (".pt", ".pth", ".th", ".ckpt", ".onnx", ".py"):
             raise SlimcutError(
-                f"{options.name} cannot be used this way. MODEL is a .safetensors file that slimcut saved, on its "
-                f"own; or an architecture such as timm:resnet18 or file.py:factory, with --weights FILE."
+                f"{options.name} cannot be used this way. MODEL is a .safetensors file that slimcut saved or a YOLO's "
+                f".pt file, on its own; or an architecture such as timm:resnet18 or file.py:factory, with --weights "
+                f"FILE."
             )
         return Opened(load_saved(Path(options.name), options.factory))
     with progress_bar("opening the model"):
@@ -218,8 +227,22 @@ def settle_preprocessing(
     with_card(model, replace(card, activation=final_activation(model, example_for(card))))
 
 
+def _require_yolo_input(card: Card, options: ModelOptions) -> None:
+    for key in ("mean", "std", "resize", "crop", "pixel_range"):
+        if getattr(options, key) not in (None, getattr(card, key, None)):
+            raise SlimcutError(
+                f"A YOLO is fed as Ultralytics feeds it, so --{key.replace('_', '-')} cannot be changed."
+            )
+    stride, sides = card.head.stride, Card(image_size=options.image_size or card.image_size).shape
+    if any(side % stride for side in sides):
+        nearest = format_image_size([-(-side // stride) * stride for side in sides])
+        raise SlimcutError(f"This YOLO needs sides that are multiples of {stride}, as in --image-size {nearest}.")
+
+
 def complete(card: Card, options: ModelOptions, channels: int) -> Card:
     """The card with the user's flags applied and one mean and std for each colour channel."""
+    if card.detector:
+        _require_yolo_input(card, options)
     if options.resize not in (None, card.resize):  # the model's crop belongs to its own way of resizing
         card = replace(card, crop=1.0, fill=Card().fill)
     if options.image_size and card.full_size and Card(image_size=options.image_size).shape != card.shape:

@@ -86,6 +86,7 @@ class Scores(Details, frozen=True, kw_only=True):
     val_score: float | None = None
     fp32_score: float | None = None
     by_class: list[float | None] = []
+    breakdown: dict[str, float | None] = {}  # other figures in the metric's unit
     right_by_class: list[int] = []  # of a classifier
     near_chance: bool = False
 
@@ -204,6 +205,7 @@ class Evaluated(Struct, frozen=True, kw_only=True, omit_defaults=True):
     score: float | None = None
     fp32_score: float | None = None
     by_class: dict[str, float | None] = {}
+    breakdown: dict[str, float | None] = {}
     latency_ms: float | None = None
     latency_quartiles_ms: tuple[float, float] | None = None
     latency: Latency | None = None

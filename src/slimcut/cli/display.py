@@ -86,6 +86,9 @@ def _comparison(result: Result, after: Figures) -> list[Any]:
     change = metric.show_points(metric.points(after.score - before.score), sign="+")
     cells = (metric.show(before.score, 2), change) if before.trained else ("untrained", "")
     table.add_row(printable(metric.title), cells[0], metric.show(after.score, 2), cells[1])
+    for name, now in after.breakdown.items():
+        if now is not None and (was := before.breakdown.get(name)) is not None:
+            table.add_row(f"  {name}", metric.show(was, 2), metric.show(now, 2), "")
     for key, (name, show) in _ROWS.items():
         if (old := getattr(before, key)) is not None and (new := getattr(after, key)) is not None:
             table.add_row(name, show(old), show(new), f"{old / new:.1f}x less" if 0 < new < 0.98 * old else "")
@@ -140,9 +143,11 @@ def show_predictions(result: Mapping[str, Any]) -> None:
             parts.append(
                 f"{one['class']} "
                 + (f"({one['share']:.1%} of pixels)" if "share" in one else f"({one['probability']:.1%})")
+                + (" at {:.0f},{:.0f} to {:.0f},{:.0f}".format(*one["box"]) if "box" in one else "")
             )
         parts += [f"written to {each['file']}"] if "file" in each else []
-        _print(f"{each['image']}: {', '.join(parts) or 'give --out DIR for its output'}".replace("\n", "\\n"))
+        nothing = "nothing found" if "top" in each else "give --out DIR for its output"
+        _print(f"{each['image']}: {', '.join(parts) or nothing}".replace("\n", "\\n"))
 
 
 def show_inspection(result: Mapping[str, Any]) -> None:

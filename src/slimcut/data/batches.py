@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from slimcut.augmentation import random_moves, relit, shifted, zoomed
 from slimcut.card import Card
-from slimcut.data.augmentation import random_moves, relit, shifted, zoomed
 from slimcut.data.colours import with_colours_of
 from slimcut.data.images import DECODERS, Images, UnreadableImagesError, decode_all
 from slimcut.data.mask_files import fitted_mask
@@ -37,15 +37,20 @@ class Batches:
         assert card.mean
         self.card, self.device, self._colours = card, CPU, len(card.mean)
         self._prepare: Prepare | None = None
-        shape = (len(images), *card.shape, self._colours + bool(images.masks))
-        self._pixels = torch.empty(shape, dtype=torch.uint8) if math.prod(shape) <= MEMORY_LIMIT else None
-        self._rows = torch.arange(len(images))  # of those pixels, which a subset shares
-        held = None if self._pixels is None else self._pixels[..., : self._colours]
-        self.images = images = images.surveyed(None if held is None else card, held)
-        if bad := images.among(images.problems):
-            raise UnreadableImagesError([images.problems[str(images.pictures[index])] for index in bad])
-        for rows in tracked(self._rows.split(_CHUNK), "reading masks") if images.masks and held is not None else ():
-            assert self._pixels is not None
+        self._pixels: torch.Tensor | None = None
+        self.images, self._rows = images, torch.arange(len(images))  # of those pixels, which a subset shares
+        self._hold()
+        if bad := self.images.among(self.images.problems):
+            raise UnreadableImagesError([self.images.problems[str(images.pictures[index])] for index in bad])
+
+    def _hold(self) -> None:
+        shape = (len(self), *self.card.shape, self._colours + bool(self.images.masks))
+        if math.prod(shape) > MEMORY_LIMIT:
+            self.images = self.images.surveyed()
+            return
+        self._pixels = torch.empty(shape, dtype=torch.uint8)
+        self.images = images = self.images.surveyed(self.card, self._pixels[..., : self._colours])
+        for rows in tracked(self._rows.split(_CHUNK), "reading masks") if images.masks and not images.problems else ():
             self._pixels[rows, ..., -1] = self._masks(images.subset(rows))
 
     def __len__(self) -> int:
@@ -74,7 +79,7 @@ class Batches:
     def with_card(self, card: Card) -> "Batches":
         """Decodes again only what the other card changes."""
         if any(getattr(card, key) != getattr(self.card, key) for key in _GEOMETRY):
-            return Batches(self.images, card).served(self.device, self._prepare)
+            return type(self)(self.images, card).served(self.device, self._prepare)
         recoloured = (card.pixel_ranges, card.background) != (self.card.pixel_ranges, self.card.background)
         if not recoloured or self._pixels is None or not (special := self.images.among(self.images.traits)):
             return self._changed(card=card)
@@ -87,15 +92,23 @@ class Batches:
         self, order: torch.Tensor | None = None, label: str = "scoring", flip: bool = False, shift: float = 0
     ) -> Iterator[Batch]:
         """Every image once. No batch has a single image if that can be avoided: models may squeeze it."""
-        order = torch.arange(len(self)) if order is None else order
-        most = _EVAL_PIXELS * (1 if self.device.type == "cpu" else _ACCELERATED)
-        size, generator = max(8, most // math.prod(self.card.shape)), torch.Generator().manual_seed(0)
-        parts = order.tensor_split(math.ceil(len(order) / size)) if len(order) else ()
-        for indices, pixels in self._read(tracked(parts, label) if label else parts):
+        generator = torch.Generator().manual_seed(0)
+        for indices, pixels in self._read(self._parts(order, label)):
             if flip or shift:
                 moves = random_moves(torch.full((len(indices),), shift), self.card.shape, generator).to(self.device)
                 pixels = shifted(pixels, moves, torch.full((len(indices),), flip, device=self.device))
             yield self._finished(*self._split(pixels, indices), seed=int(indices[0]))
+
+    def _parts(self, order: torch.Tensor | None, label: str) -> Iterable[torch.Tensor]:
+        order = torch.arange(len(self)) if order is None else order
+        most = _EVAL_PIXELS * (1 if self.device.type == "cpu" else _ACCELERATED)
+        size = max(8, most // math.prod(self.card.shape))
+        parts = order.tensor_split(math.ceil(len(order) / size)) if len(order) else ()
+        return tracked(parts, label) if label else parts
+
+    def at_one_size(self) -> "Batches":
+        """To score a file whose input has one size. Only a detector's images are otherwise scored at several."""
+        return self
 
     def to_score(self, order: torch.Tensor | None = None) -> Iterator[Batch]:
         """In order. Masks keep the size that they had before a cut, so that scores from before and after compare."""
@@ -191,6 +204,14 @@ class Batches:
                 yield ahead.result()
 
 
+def batches_of(images: Images, card: Card) -> Batches:
+    if card.detector:
+        from slimcut.data.box_batches import BoxBatches  # it imports Ultralytics
+
+        return BoxBatches(images, card)
+    return Batches(images, card)
+
+
 def read_splits(splits: Sequence[Images], card: Card) -> list[Batches]:
     """Their card also says how deep and transparent pixels are read. The first two splits decide that if they can.
 
@@ -199,7 +220,7 @@ def read_splits(splits: Sequence[Images], card: Card) -> list[Batches]:
     read, problems = [], list[str]()
     for images in splits:
         try:
-            read.append(Batches(images, card))
+            read.append(batches_of(images, card))
         except UnreadableImagesError as error:
             problems += error.problems
     if problems:

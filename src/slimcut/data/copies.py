@@ -1,6 +1,6 @@
 """Keep copies of training images out of the images that a model is judged on."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -28,3 +28,13 @@ def reportable(batches: Batches, training: Iterable[Images], split: str) -> tupl
         )
     note = f"{len(batches) - len(own):,} of the {len(batches):,} {split} images are copies of training images"
     return own, f"{note}, and are left out." if len(own) < len(batches) else None
+
+
+def apart_from(parts: Sequence[Batches], reported: Batches, split: str) -> tuple[list[Batches], str | None]:
+    """The other way round: the parts of the training images without copies of the reported ones, which all stay."""
+    own = [without_copies(each, [reported.images]) for each in parts]
+    if not all(own):
+        raise SlimcutError(f"The training images are copies of the {split} images. Give others for one of the two.")
+    count = sum(map(len, parts)) - sum(map(len, own))
+    note = f"{count:,} training images are copies of {split} images, and are left out. The model may have seen them."
+    return own, note if count else None

@@ -32,6 +32,7 @@ class Dataset:
     mask_with: Mapping[int, str] = field(default_factory=dict)  # for each value that occurs, a mask that has it
     unlabelled: frozenset[str] = frozenset()  # of "train" and "reported": the images that came with no labels
     no_labels: str = ""  # what to say of that if the model needs them
+    new_ids: bool = False  # of a detector: whether its classes have other numbers than in the user's label files
 
     @classmethod
     def of(cls, task: str, classes: tuple[str, ...], splits: Mapping[str, Images]) -> "Dataset":

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from slimcut.card import Card
+from slimcut.data.box_labels import Objects
 from slimcut.data.pixels import Picture, Traits, fitted, read, sides
 from slimcut.errors import SlimcutError, first_line, raise_if_out_of_memory
 from slimcut.progress import progress_bar, tracked
@@ -41,6 +42,7 @@ class Images:
     digests: NDArray[np.int64] | None = None  # of the pixels, once all have been decoded
     traits: Mapping[str, Traits] = field(default_factory=dict)  # by path; this may also hold other splits' pictures
     problems: Mapping[str, str] = field(default_factory=dict)  # likewise: why a picture cannot be read
+    objects: Sequence[Objects] | None = None  # for a detector
 
     def __len__(self) -> int:
         return len(self.labels)
@@ -50,9 +52,9 @@ class Images:
         fingerprints, digests = (None if each is None else each[places] for each in (self.fingerprints, self.digests))
         pictures = [self.pictures[index] for index in indices.tolist()]
         masks = self.masks and [self.masks[index] for index in indices.tolist()]
-        return Images(
-            pictures, self.labels[indices], masks, self.classed, fingerprints, digests, self.traits, self.problems
-        )
+        objects = self.objects and [self.objects[index] for index in indices.tolist()]
+        known = fingerprints, digests, self.traits, self.problems
+        return Images(pictures, self.labels[indices], masks, self.classed, *known, objects)
 
     @property
     def strata(self) -> torch.Tensor:

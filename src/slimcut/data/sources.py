@@ -57,6 +57,8 @@ def open_data(
             return dataset
     elif name.lower() in ("cifar10", "cifar100", DEMO_DATA):
         dataset = _fashion_sample() if name.lower() == DEMO_DATA else _cifar(name.upper())
+    elif path.suffix.lower() in (".yaml", ".yml"):
+        raise SlimcutError(f"{path} describes boxes for a YOLO. Give an Ultralytics .pt file as MODEL.")
     elif path.exists():
         raise SlimcutError(
             f"{path} is a file, and --data takes a folder or a CSV file. If it is an archive, unpack it."

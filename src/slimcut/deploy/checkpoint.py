@@ -16,7 +16,7 @@ from slimcut.card import Card
 from slimcut.errors import SlimcutError, first_line
 from slimcut.pruning.plan import Plan, plan_of
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 METADATA_KEY = "slimcut"
 WHOLE_RANGE = {"uint16": (0, 65535)}  # by which the models of files that name no range were fed
 MOST_HEADER_BYTES = 8_000_000  # a ResNet-152 with 21,000 class names takes under 1 MB

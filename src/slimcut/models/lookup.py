@@ -14,6 +14,7 @@ from slimcut.models import hugging_face
 from slimcut.models.cifar_resnet import DEPTHS, CifarResNet
 from slimcut.models.unet import WIDTHS, UNet, parse_widths
 from slimcut.models.vgg import LAYOUTS, VGG, parse_layout
+from slimcut.models.yolo import opening as yolo
 
 BUILT_IN = (*LAYOUTS, *DEPTHS, "unet")
 TORCHVISION_FLAGS = ("aux_logits", "transform_input")  # these change the network, and `weights=` changes them
@@ -36,6 +37,8 @@ def build(
     options = dict(options or {})
     if name.startswith(hugging_face.PREFIX):
         return hugging_face.configured(member, options.get("config", {}))
+    if name.startswith(yolo.PREFIX) and options:
+        return yolo.configured(options)
     if not options.keys() <= _OPTIONS or not all(
         isinstance(value, int) and 0 <= value <= 1024 for value in options.values()
     ):
@@ -43,7 +46,8 @@ def build(
     if not is_architecture(name):
         raise SlimcutError(
             f"Unknown model {name!r}.{_suggestion(name, BUILT_IN)} A model is a built-in (vgg11-slim, cifar-resnet56, "
-            f"vgg:32,M,64,M, unet), timm:NAME, torchvision:NAME, hf:NAME, file.py:factory or a file that slimcut saved."
+            f"vgg:32,M,64,M, unet), timm:NAME, torchvision:NAME, hf:NAME, file.py:factory, a YOLO's .pt file or a file "
+            f"that slimcut saved."
         )
     if library in ("timm", "torchvision"):
         try:

@@ -8,10 +8,10 @@ from itertools import chain, islice
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, SequentialSampler
 
+from slimcut.augmentation import spliced, zoomed
 from slimcut.devices import cpu_has
 from slimcut.errors import SlimcutError
 from slimcut.graph.example import batch_size, resized, tensors_in
@@ -21,7 +21,8 @@ from slimcut.pruning.linear.unfolding import Emphasis
 
 _MOST_HELD, _MOST_HELD_VALUES = 2048, 70_000_000  # samples in memory, and the numbers in them
 _LONG, _HALF_TOLERANCE = 1e11, 0.003  # MACs; of the distance, for one sample
-_VIEWS, _FOCUSED, _LEAST_SIDE = 4, 0.2, 0.6  # in all; the share of one token; of a view
+_VIEWS, _FOCUSED = 4, 0.2  # in all; the share of one token
+_ZOOM = 0.7
 _HELD_OUT = 1 / 9
 _BATCH, _BATCH_VALUES = 64, 1_300_000  # small enough for a backward pass
 
@@ -48,9 +49,10 @@ class Calibration:
         samples: int | None = None,
         distance: Distance | None = None,
         unseen: Iterable[Any] = (),
+        views: int = 1,
     ) -> None:
-        """`unseen` are more samples, which only ever compare one cut with another."""
-        self._unseen, self._size = unseen, tuple[int, ...]()
+        """`unseen` are more samples, which only ever compare one cut with another. A refit takes at least `views`."""
+        self._unseen, self._size, self._views = unseen, tuple[int, ...](), views
         self.distance = distance or Distance()  # by which outputs on these samples are compared
         self._half = False
         self.emphasis: Mapping[str, Emphasis] = {}  # by layer, where its rows matter unequally
@@ -127,23 +129,15 @@ class Calibration:
         images = all(
             isinstance(each, torch.Tensor) and each.ndim == 4 and each.is_floating_point() for each in self.head
         )
-        return _VIEWS if images and any(each.shares.max() > _FOCUSED for each in self.emphasis.values()) else 1
+        focused = any(each.shares.max() > _FOCUSED for each in self.emphasis.values())
+        return max(self._views, _VIEWS if focused else 1) if images else 1
 
 
 def _other_view(images: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
-    """A part of each image, enlarged and perhaps mirrored. Any input will do, since the original gives the target."""
-    side, across, down, mirror = torch.rand(4, len(images), generator=generator)
-    side = _LEAST_SIDE + (1 - _LEAST_SIDE) * side
-    rows = (
-        side * (mirror - 0.5).sign(),
-        0 * side,
-        (1 - side) * (2 * across - 1),
-        0 * side,
-        side,
-        (1 - side) * (2 * down - 1),
-    )
-    grid = F.affine_grid(torch.stack(rows, 1).view(-1, 2, 3).to(images.device), list(images.shape), False)
-    return F.grid_sample(images.float(), grid, "bilinear", "border", False).to(images.dtype)
+    """Enlarged parts of two images, perhaps mirrored. Any input will do, since the original gives the target."""
+    draws = (2 * torch.rand(len(images), 4, generator=generator) - 1).to(images.device)
+    parts = zoomed(images.float(), _ZOOM, draws[:, :3], "bilinear")
+    return spliced(parts.where(draws[:, 3, None, None, None] > 0, parts.flip(3)), generator).to(images.dtype)
 
 
 def take(batches: Iterable[Any], samples: int) -> Iterator[Any]:

@@ -9,6 +9,10 @@ import torch.nn.functional as F
 from slimcut.graph.activation import are_probabilities, log_chances
 
 _PLAIN_SHARE = 0.05
+_SHIFT = 1 / 56  # of the side
+
+Outputs = Sequence[Sequence[torch.Tensor]]
+"""A model's, for each of several batches."""
 
 
 def relative_change(original: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
@@ -40,7 +44,7 @@ class Distance:
     weigh: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _by_shape  # linear in the change
     read: Callable[[torch.Tensor], torch.Tensor] | None = None
 
-    def _terms(self, number: int, original: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
+    def terms(self, number: int, original: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         # A softmax flattens the errors of all but the doubtful samples, so it is undone.
         read = (None if number else self.read) or (log_chances if are_probabilities(original) else torch.Tensor.float)
         old, new = read(original.detach()).float(), read(output).float()
@@ -49,12 +53,25 @@ class Distance:
     def __call__(self, originals: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> float:
         """Summed over the samples. Outputs whose shape depends on the weights, such as detections, are passed over."""
         return sum(
-            float(self._terms(number, original, output).square().sum().nan_to_num(torch.inf))
+            float(self.terms(number, original, output).square().sum().nan_to_num(torch.inf))
             for number, (original, output) in enumerate(zip(originals, outputs, strict=False))
             if _comparable(original) and original.shape == output.shape
         )
 
-    def between(self, originals: Sequence[Sequence[torch.Tensor]], outputs: Sequence[Sequence[torch.Tensor]]) -> float:
+    def follows(self, original: Sequence[int], smaller: Sequence[int]) -> bool:
+        """Whether an output of the second shape, for a smaller input, can be compared with one of the first."""
+        axes = slice(2 if len(original) == 4 else None)
+        return tuple(original[axes]) == tuple(smaller[axes])
+
+    def noise(
+        self, originals: Outputs, batches: Sequence[torch.Tensor], run: Callable[[torch.Tensor], list[torch.Tensor]]
+    ) -> float:
+        """How far a shift of the image moves class scores. Any new view does that much, and it costs no accuracy."""
+        if not all(each.ndim == 2 for each in originals[0]):
+            return 0
+        return self.between(originals, [run(nudged(each, _SHIFT)[0]) for each in batches])
+
+    def between(self, originals: Outputs, outputs: Outputs) -> float:
         """For one sample, from the outputs for several batches, which may be those for a smaller input.
 
         A smaller input scales all class scores, which costs no accuracy. So they count mostly by the KL divergence
@@ -76,8 +93,14 @@ class Distance:
         live = [(number, each) for number, each in enumerate(outputs) if _comparable(each) and each.requires_grad]
         if not live:
             return None
-        values = torch.cat([self._terms(number, each, each) for number, each in live])
+        values = torch.cat([self.terms(number, each, each) for number, each in live])
         return values @ (2 * torch.randint(2, values.shape, generator=generator) - 1).to(values)
+
+
+def nudged(images: torch.Tensor, share: float) -> tuple[torch.Tensor, int]:
+    """Moved up and to the left by that share of their width, with the number of pixels."""
+    steps = max(1, round(share * images.shape[-1]))
+    return F.pad(images[..., steps:, steps:], (0, steps, 0, steps), "replicate"), steps
 
 
 def _are_scores(original: torch.Tensor, output: torch.Tensor) -> bool:

@@ -8,10 +8,9 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from slimcut.card import card_of
@@ -26,6 +25,7 @@ from slimcut.progress import log, tracked
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.calibration import take
 from slimcut.pruning.cut import cut
+from slimcut.pruning.distance import Distance
 from slimcut.pruning.pruner import Pruner, PruneResult, plain_modes
 from slimcut.pruning.request import CHANNELS, DEPTH, RESOLUTION, Request
 from slimcut.pruning.select.selectors import layers_named
@@ -35,7 +35,6 @@ from slimcut.result import Mix, Way
 from slimcut.units import format_image_size
 
 _MOST_TRIED = 3  # and after those a size that needs no cut, whose harm is no prediction
-_SHIFT = 1 / 56  # of the side
 _MENDED = 0.65  # the share of a removed block's harm that is left after a refit
 _BEST_MENDED = 0.25  # and at the very least
 _BLOCK_SAMPLES, _FEWEST_SAMPLES = 0.25, 16  # of the calibration samples, shared among all blocks; for each
@@ -60,9 +59,10 @@ class _Option:
 class Mixer:
     """What it measures of the model serves any number of budgets."""
 
-    def __init__(self, pruner: Pruner, lasting: float = 1) -> None:
+    def __init__(self, pruner: Pruner, lasting: float = 1, distance: Distance | None = None) -> None:
         """`lasting` is the share of a cut's harm that the training after it will leave. Lost pixels stay lost."""
         self.pruner, self._lasting, self._size_harms = pruner, lasting, dict[Size, float]()
+        self._follows = (distance or Distance()).follows  # needed before any data is drawn
 
     @cached_property
     def _blocks(self) -> list[Block]:
@@ -97,10 +97,9 @@ class Mixer:
         shares, stretches = {}, card_of(self.pruner.model).resize == "stretch"
         for size in smaller_sizes(example.shape[2], example.shape[3], stretches):
             trace = record(copy_with(self.pruner.model, {}, share=True), resized(example, size))
-            old, new = (
-                [out.shape[: 2 if len(out.shape) == 4 else None] for out in each.outputs] for each in (whole, trace)
-            )
-            if not trace.error and new == old and (share := count_macs(trace, 1) / count_macs(whole, 1)) < 1:
+            old, new = ([out.shape for out in each.outputs] for each in (whole, trace))
+            alike = not trace.error and len(old) == len(new) and all(map(self._follows, old, new))
+            if alike and (share := count_macs(trace, 1) / count_macs(whole, 1)) < 1:
                 shares[size] = share
         return shares
 
@@ -118,12 +117,8 @@ class Mixer:
 
     @cached_property
     def _noise(self) -> float:
-        """How far a shift of the image moves class scores. Any new view does that much, and it costs no accuracy."""
-        data, steps = self.pruner.calibration, max(1, round(_SHIFT * self.pruner.example.shape[-1]))
-        if not all(each.ndim == 2 for each in self._wanted[0]):
-            return 0
-        moved = (F.pad(each[..., steps:, steps:], (0, steps, 0, steps), "replicate") for each in data.judged)
-        return data.distance.between(self._wanted, [data.run(self._fast, each) for each in moved])
+        data = self.pruner.calibration
+        return data.distance.noise(self._wanted, data.judged, partial(data.run, self._fast))
 
     def _options(self, request: Request, ways: Sequence[str], size: Size | None) -> Iterator[_Option]:
         blocks = {each: self._block_harms[each] for each in self._open_blocks(request, ways)}

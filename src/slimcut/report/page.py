@@ -42,6 +42,10 @@ def _comparison(run: Run) -> list[dict[str, Any]]:
     search, sign = run.result.max_drop, -1 if metric.higher_is_better else 1
     allowed = metric.show_points(sign * search.points, sign="+") if search else ""
     rows = [(metric.title, [_score(run, each) for each in models], change, allowed)]
+    for name in after.breakdown:
+        if len(parts := [part for each in models if (part := each.breakdown.get(name)) is not None]) == len(models):
+            change = metric.show_points(metric.points(parts[-1] - parts[0]), sign="+")
+            rows.append((f"\N{EM SPACE}{name}", [(metric.show(each, 2), "") for each in parts], change, ""))
     for key, (name, show) in _COSTS.items():
         if getattr(after, key) is not None:
             ratio, limit = getattr(before, key) / max(getattr(after, key), 1e-12), (run.result.budget or {}).get(key)

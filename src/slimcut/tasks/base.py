@@ -32,9 +32,16 @@ class Task:
     metric = Metric("score")
     dense = True  # whether the whole picture counts, so that it keeps its shape and is not cropped
     resizable = False  # whether a score at a smaller input size compares with the one before
+    compares_sizes = True  # whether its outputs for a smaller input can be taught from those for the whole one
     normalisation: tuple[float, float] | None = (0, 1)  # for a model that does not state its own; None is ImageNet's
     # For a new head's squared weights, against the loss summed over the labels; its features have unit variance.
     head_penalties: tuple[float, ...] = (1,)
+    # If set, a teacher with no labels beside it teaches by its outputs alone, so many times softer, on spliced images.
+    softening: float | None = None
+
+    @classmethod
+    def for_model(cls, card: Card) -> Self:
+        return cls()
 
     # The data
 
@@ -110,6 +117,10 @@ class Task:
         """Each one's score, and the number of images that show it."""
         return torch.zeros(0), torch.zeros(0, dtype=torch.long)
 
+    def breakdown(self, rows: torch.Tensor) -> dict[str, float | None]:
+        """Other figures in the metric's unit, by name. None is for one that these images cannot show."""
+        return {}
+
     def near_chance(self, rows: torch.Tensor, classes: int) -> bool:
         return False
 
@@ -168,6 +179,10 @@ class Task:
     def describe(self, outputs: torch.Tensor, card: Card, top: int) -> list[dict[str, Any]]:
         """What `predict` says of each image."""
         return [{"values": each.flatten().tolist()} if each.numel() <= _MOST_VALUES else {} for each in outputs]
+
+    def placed(self, said: dict[str, Any], size: tuple[int, int], card: Card) -> dict[str, Any]:
+        """What `describe` said of one image, with any places in the pixels of its file, which is so wide and high."""
+        return said
 
     def picture(self, values: torch.Tensor, card: Card) -> Image.Image | None:
         """Of one image's outputs or targets."""

@@ -51,7 +51,7 @@ class Classify(Task):
     name = "classify"
     metric = ACCURACY
     dense, resizable = False, True
-    normalisation = None
+    normalisation, softening = None, 4
 
     def survivors(self, predict: Predict, training: Batches, validation: Batches) -> Survivors:
         """Judged on validation images, with some training images added for the classes that have few."""

@@ -39,6 +39,10 @@ class Evaluation:
         return [score if count else None for score, count in zip(scores, counts, strict=True)]
 
     @property
+    def breakdown(self) -> dict[str, float | None]:
+        return self.task.breakdown(self.rows)
+
+    @property
     def counts(self) -> list[int]:
         return self.task.by_class(self.rows, self.classes)[1].tolist()
 

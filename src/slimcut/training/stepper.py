@@ -10,7 +10,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from slimcut.data.augmentation import spliced
+from slimcut.augmentation import spliced
+from slimcut.card import card_of
 from slimcut.data.batches import Batches
 from slimcut.devices import cpu_has, own_chance
 from slimcut.graph._dispatch import BatchNorm
@@ -21,7 +22,7 @@ from slimcut.graph.layout import set_format, use_fast_format
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import batch_norms
 from slimcut.tasks import Task
-from slimcut.training.distillation import Teacher
+from slimcut.training.distillation import Teacher, scaled
 from slimcut.training.freezing import first_blocks
 from slimcut.training.head import in_own_units
 from slimcut.training.optimisers import optimisers_for
@@ -116,7 +117,7 @@ class Stepper:
             # DDP waits for a gradient through every output, even one that the loss has no use for.
             extra = sum(
                 task.loss(task.read(each, images, None), targets)
-                if labelled and each.shape == first.shape
+                if labelled and each.shape == first.shape and torch.is_tensor(outputs)
                 else 0 * each.float().mean()
                 for each in auxiliary
             )
@@ -134,8 +135,8 @@ class Stepper:
     ) -> torch.Tensor:
         """Returns the batch's loss, and its score or NaN."""
         still, key = self._pace(done, total_steps), None
-        if self.wrapped is self.model and total_steps >= STEADY_STEPS:  # a cut gives its tensors new storage
-            key = images.shape, still, tuple(each.data_ptr() for each in self._parameters)
+        if self.wrapped is self.model and total_steps >= STEADY_STEPS and torch.is_tensor(targets):
+            key = images.shape, still, tuple(each.data_ptr() for each in self._parameters)  # a cut moves them
         if self.teacher and self.teacher.by_scores:
             images = spliced(images)
         figures: torch.Tensor = self.passes(key, images.device, images, targets)
@@ -174,7 +175,9 @@ def stepping(
     team: Team = ALONE,
 ) -> Iterator[Stepper]:
     """Move the model to the data's device in its fastest layout; afterwards it is back on the CPU, in eval mode."""
-    example = next(data.shuffled(2, seed=0))[0]
+    own, given = card_of(model).shape if unpruned else data.card.shape, data.card.shape  # the teacher's may be larger
+    scale = own[0] / given[0], own[1] / given[1]
+    example = scaled(next(data.shuffled(2, seed=0))[0], scale)
     frozen = first_blocks(model, example.cpu(), schedule.freeze)
     use_fast_format(model, example.cpu())
     momenta = [(norm, norm.momentum) for norm in batch_norms(model)]
@@ -186,7 +189,9 @@ def stepping(
             teacher = None
             if unpruned is not None and schedule.distill:
                 batches = islice(data.shuffled(schedule.batch_size, seed=0), _TEACHER_BATCHES)
-                teacher = Teacher(unpruned, model, task, [images for images, _ in batches], schedule.distill == 1)
+                teacher = Teacher(
+                    unpruned, model, task, [images for images, _ in batches], schedule.distill == 1, scale
+                )
             yield Stepper(model, task, schedule, frozen, example, team, teacher)
     finally:
         for norm, momentum in momenta:

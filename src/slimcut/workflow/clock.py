@@ -27,6 +27,7 @@ class Facts:
     calibration: int  # images for a cut, unless time is short
     export_samples: int
     processes: int = 1
+    taught_alone: bool = False  # whether the labels are too few to teach the model anything
     begun: frozenset[str] = frozenset()  # the keys of the stages that an earlier attempt has worked on
 
 
@@ -60,12 +61,17 @@ class Estimates:
         return self.scoring(self.facts.reported + self.facts.validation)
 
     @property
+    def refitting(self) -> float:
+        """For each image that a cut is refitted on."""
+        request = self.recipe.prune.request()
+        refits = (1 + len(request.ways(has_data=True))) / 2  # other ways may each be tried as well
+        return _REFIT * refits * (request.methods(has_data=True)[1] == "refit") * self._step
+
+    @property
     def calibrating(self) -> float:
         """For each image that a cut is chosen and recovered on."""
-        request = self.recipe.prune.request()
-        (criterion, recovery), ways = request.methods(has_data=True), len(request.ways(has_data=True))
-        refits = (1 + ways) / 2  # other ways may each be tried as well
-        return (_SCORING * (criterion in FROM_DATA) + _REFIT * refits * (recovery == "refit")) * self._step
+        scored = self.recipe.prune.request().methods(has_data=True)[0] in FROM_DATA
+        return _SCORING * scored * self._step + self.refitting
 
     def cut(self, calibration: int) -> float:
         scoring = self.stage + self.scoring(2 * self.facts.validation)

@@ -17,14 +17,17 @@ from slimcut.deploy.onnx.file import outputs_of, require_same_outputs
 from slimcut.deploy.onnx.precision import Export
 from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.store import load
+from slimcut.deploy.ultralytics import checkpoint_of
 from slimcut.graph.layers import layer_call
 from slimcut.graph.record import record_eval
 from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import owner
 from slimcut.metric import ACCURACY
+from slimcut.models.yolo.opening import open_yolo
 from slimcut.pruning.costs import count_params, macs_on
 from slimcut.pruning.plan import plan_of
 from slimcut.result import Figures, Latency, Scores
+from slimcut.tasks.base import Predict
 from slimcut.tasks.evaluation import Evaluation, evaluate
 from slimcut.training.sparsity import gamma_histogram
 from slimcut.workflow.inputs.reading import Inputs
@@ -50,6 +53,7 @@ def scores_of(found: Evaluation) -> Scores:
         score=found.score,
         score_error=found.error,
         by_class=found.by_class,
+        breakdown=found.breakdown,
         right_by_class=right,
         near_chance=found.near_chance,
     )
@@ -59,6 +63,14 @@ def lowered(model: nn.Module, inputs: Inputs, exporter: Exporter, hurried: bool)
     """The ONNX file. A `hurried` export trusts the search for layers in float that was made before the cut."""
     distance = inputs.task.distance(inputs.card.activation)
     return exporter.exported(model, inputs.at(model).calibration, distance, _HURRIED if hurried else 1)
+
+
+def write_for_ultralytics(model: nn.Module, stem: Path) -> nn.Module:
+    """Returns the model as it is read back."""
+    write_atomically(path := stem.with_name(f"{stem.name}.pt"), checkpoint_of(model))
+    read = open_yolo(path)
+    assert read
+    return read
 
 
 def measure_files(
@@ -76,13 +88,17 @@ def measure_files(
         copy = runtime if precision == "fp32" else partial(outputs_of, reloaded)
         require_same_outputs(model.eval(), copy, next(inputs.validation.in_order())[0].cpu())
 
+    scored: Predict = runtime
+    splits = inputs.reported.at_one_size(), inputs.validation.at_one_size()
+    if inputs.card.detector:
+        theirs = write_for_ultralytics(model, stem)
+        if precision == "fp32":  # the figure that Ultralytics gives for that file
+            scored, splits = theirs, (inputs.reported, inputs.validation)
+
     def score() -> tuple[Scores, list[int]]:
         glance = key == "before" and not card_of(model).trained  # it only guesses, which a few images show
-        reported, decided = (
-            evaluate(task, runtime, each.drawn(_GLANCE) if glance else each)
-            for each in (inputs.reported, inputs.validation)
-        )
-        unrounded = None if precision == "fp32" else evaluate(task, model, inputs.reported).score
+        reported, decided = (evaluate(task, scored, each.drawn(_GLANCE) if glance else each) for each in splits)
+        unrounded = None if precision == "fp32" else evaluate(task, model, splits[0]).score
         return replace(scores_of(reported), val_score=decided.score, fp32_score=unrounded), reported.counts
 
     scores, counts = journal.once(journal.record.scores, key, score)

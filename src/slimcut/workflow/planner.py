@@ -25,6 +25,7 @@ from slimcut.workflow.stages.train import SPARSE, Slim, Sparsify
 from slimcut.workflow.start import choose_start
 
 _CUTS_SHARE, _LEAST_CALIBRATION = 0.3, 128  # of the whole time; images
+_VIEWS_SHARE, _MOST_VIEWS = 0.75, 6  # of the whole time, at the pace of a float32 training step
 _TRIM_IMAGES = 384  # once the time is used up
 _LASTING, _MANY_IMAGES = 0.3, 5000
 _GENTLE_STEPS = 2000
@@ -117,6 +118,14 @@ def _calibration(estimates: Estimates, clock: Clock, cuts: int) -> int:
     return min(usual, max(int(affordable), _LEAST_CALIBRATION))
 
 
+def _views(estimates: Estimates, clock: Clock, images: int) -> int:
+    """Training soon learns a few images by heart. Least squares on more views of them gains more in that time."""
+    if not clock.limit or not estimates.refitting or not estimates.facts.taught_alone:
+        return 1
+    affordable = _VIEWS_SHARE * (clock.limit - estimates.speeds.elapsed) / (images * estimates.refitting)
+    return max(1, min(_MOST_VIEWS, int(affordable))) if images == estimates.facts.training else 1
+
+
 def _first_cut(estimates: Estimates, calibration: int) -> Cut:
     request = estimates.recipe.prune.request(**{"budget": estimates.budget} if estimates.budget else {})
     cut = Cut(name="cut 1", key="cut_1", file="round1-cut", request=request, calibration=calibration)
@@ -159,7 +168,10 @@ def _run(estimates: Estimates, clock: Clock) -> Plan:
             stages.append(_ahead_of(cut, estimates, load))
             if not facts.trained and not speeds.narrow:  # it knows nothing yet, so `before` is taken after that
                 stages = [stages[-1], Baseline(overhead=estimates.baseline, sparsified=True)]
-        stages += _cutting(replace(cut, lasting=_lasting(estimates, clock)), estimates, budget, rounds)
+        views = _views(estimates, clock, cut.calibration) if rounds == 1 and not prune.points else 1
+        overhead = cut.overhead + (views - 1) * estimates.refitting * cut.calibration
+        first = replace(cut, lasting=_lasting(estimates, clock), views=views, overhead=overhead)
+        stages += _cutting(first, estimates, budget, rounds)
     trim = replace(cut, name="trim 1", key="trim_1", kind="trim", file=None, lowers=recipe.deploy.precision != "fp32")
     if recipe.seconds and prune.calibration is None:
         trim = replace(trim, calibration=min(cut.calibration, _TRIM_IMAGES))

@@ -63,7 +63,7 @@ def try_cuts(inputs: Inputs, exporter: Exporter, requests: Sequence[Request], tr
         exporter.anchor(model)
     start = time.monotonic()
     pruner = Pruner(model, inputs.example, gauge=exporter.gauge)
-    whole, mixer = pruner.whole(requests[0]), Mixer(pruner)
+    whole, mixer = pruner.whole(requests[0]), Mixer(pruner, distance=inputs.task.distance(inputs.card.activation))
     for request in requests:
         try:
             mixer.try_reaching(request)

@@ -16,6 +16,7 @@ from slimcut.models.identify import identify
 from slimcut.pruning.plan import Plan, plan_of
 from slimcut.pruning.request import Request
 from slimcut.result import Epoch
+from slimcut.tasks import Task
 from slimcut.training.loop import Course, State, train
 from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal
@@ -31,7 +32,13 @@ def train_together(
         goal = course.goal and msgspec.to_builtins(course.goal.request)
         parts = {"schedule": asdict(course.schedule), "goal": goal, "teacher": _described(course.teacher)}
         team.share({"model": _described(model), "course": {**vars(course), **parts}})
-    return train(model, inputs.task, inputs.training, inputs.validation, course, team, keep)
+    training = inputs.at(_largest_reader(model, course, inputs.task)).training
+    return train(model, inputs.task, training, inputs.validation, course, team, keep)
+
+
+def _largest_reader(model: nn.Module, course: Course, task: Task) -> nn.Module:
+    """A teacher that sees the pixels which its student has lost can teach it more than it knew."""
+    return course.teacher if course.teacher is not None and course.schedule.distill and task.compares_sizes else model
 
 
 def assist(inputs: Inputs, team: Team) -> None:
@@ -46,7 +53,8 @@ def assist(inputs: Inputs, team: Team) -> None:
                 goal=given["goal"] and Goal(msgspec.convert(given["goal"], Request)),  # rank 0 measures and plans
                 teacher=given["teacher"] and _rebuilt(given["teacher"], inputs),
             )
-            training, validation = (each.with_card(card_of(model)) for each in (training, validation))
+            training = training.with_card(card_of(_largest_reader(model, course, inputs.task)))
+            validation = validation.with_card(card_of(model))
             train(model, inputs.task, training, validation, course, team)
     except RuntimeError as error:  # which is also how a backend says that a peer has gone
         raise SlimcutError(f"Rank {team.rank} stopped ({first_line(error)}).") from error

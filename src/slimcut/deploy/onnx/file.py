@@ -16,9 +16,11 @@ from torch import nn
 from slimcut.card import Card
 from slimcut.deploy.checkpoint import METADATA_KEY
 from slimcut.deploy.onnx.portable import IR_VERSION, shorten_names
+from slimcut.deploy.ultralytics import onnx_metadata
 from slimcut.errors import ExportError, raise_if_out_of_memory
 from slimcut.graph.example import arguments, tensors_in
 from slimcut.graph.state import copy_with
+from slimcut.models.yolo.detector import Detector
 
 _TOLERANCE = 1e-3  # relative to the size of the outputs
 
@@ -36,7 +38,7 @@ class Flat(nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         result = self.model(**dict(zip(self.keywords, inputs, strict=True))) if self.keywords else self.model(*inputs)
-        return tuple(tensors_in(result))
+        return tuple(_exported(self.model, result))
 
 
 def inputs_of(model: nn.Module, example: Any, size: int | None = None) -> Inputs:
@@ -53,14 +55,21 @@ def as_file(graph: onnx.ModelProto, card: Card) -> bytes:
     strip(graph)
     shorten_names(graph)
     graph.ir_version = IR_VERSION
-    onnx.helper.set_model_props(graph, {METADATA_KEY: json.dumps(card.preprocessing())})
+    theirs = onnx_metadata(card) if card.detector else {}
+    onnx.helper.set_model_props(graph, {METADATA_KEY: json.dumps(card.preprocessing()), **theirs})
+    for each in (*graph.graph.input, *graph.graph.output) if card.detector else ():
+        each.type.tensor_type.shape.dim[0].Clear()  # Ultralytics takes a batch size with a name to mean free sides too
     content: bytes = graph.SerializeToString()
     return content
 
 
 def outputs_of(model: nn.Module, *inputs: torch.Tensor) -> list[torch.Tensor]:
     with torch.no_grad():
-        return list(tensors_in(model(*(each.clone() for each in inputs))))
+        return _exported(model, model(*(each.clone() for each in inputs)))
+
+
+def _exported(model: nn.Module, result: Any) -> list[torch.Tensor]:
+    return list(tensors_in(result))[: model.exported_outputs if isinstance(model, Detector) else None]
 
 
 def require_same_outputs(model: nn.Module, exported: Callable[..., Inputs], *inputs: torch.Tensor) -> None:

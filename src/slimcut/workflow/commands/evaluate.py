@@ -23,10 +23,11 @@ from slimcut.loading import ModelOptions
 from slimcut.progress import log
 from slimcut.pruning.costs import count_params, macs_on
 from slimcut.result import Evaluated, Latency, metric_keys
-from slimcut.tasks import Task
+from slimcut.tasks import Detect, Task
 from slimcut.tasks.evaluation import evaluate
 from slimcut.workflow.config import DataOptions
 from slimcut.workflow.inputs.checks import check_task, choose_weights, find_misfeeding
+from slimcut.workflow.inputs.detectors import boxes_for
 from slimcut.workflow.inputs.matching import Matched, dataset_for, named_task, open_onnx, open_with_data, wrong_outputs
 from slimcut.workflow.inputs.reading import served
 from slimcut.workflow.inputs.unlabelled import model_labelled
@@ -37,14 +38,14 @@ _SAMPLE = 1152  # images
 def _read(dataset: Dataset, card: Card) -> tuple[Images, Batches]:
     """A sample of the training images if there are any, and the reported images without copies of those."""
     split, images = dataset.reported
-    train = dataset.train.surveyed() if dataset.train else None
-    if train:
+    train = dataset.train and (dataset.train if card.detector else dataset.train.surveyed())
+    if train and not card.detector:
         card = with_colours_of(card, train.own_traits())
         readable = torch.ones(len(train), dtype=torch.bool)
         readable[train.among(train.problems)] = False
         train = train.subset(readable.nonzero()[:, 0])
     [reported] = read_splits([images], card)
-    reported, note = reportable(reported, [train] if train else [], split)
+    reported, note = reportable(reported, [train] if train and not card.detector else [], split)
     if note:
         log.warning(note)
     pool = train or reported.images
@@ -85,6 +86,7 @@ def open_checked(
 
 def figures_of(model: nn.Module | OnnxModel, task: Task, images: Batches, split: str, target: Target) -> dict[str, Any]:
     """The fields of Evaluated that take data. `target` says how to time it."""
+    images = images.at_one_size() if isinstance(model, OnnxModel) else images
     found, example = evaluate(task, model, images), example_for(images.card, target.latency_batch)
     if isinstance(model, OnnxModel):
         runtime, [timing] = "ONNX Runtime", timings([partial(model, example)])
@@ -94,6 +96,7 @@ def figures_of(model: nn.Module | OnnxModel, task: Task, images: Batches, split:
         **metric_keys(task.metric),
         "score": found.score,
         "by_class": dict(zip(images.card.classes or (), found.by_class, strict=False)),
+        "breakdown": found.breakdown,
         "latency_ms": timing.median,
         "latency_quartiles_ms": timing.quartiles,
         "latency": Latency(runtime, target.latency_batch, target.threads),
@@ -114,7 +117,12 @@ def evaluate_file(options: ModelOptions, data: DataOptions, target: Target, devi
             bytes=size, params=count_params(model), macs=macs_on(model, example_for(images.card)), **figures
         )
     runtime, card = open_onnx(options, target.threads)
-    task, dataset = dataset_for(card, replace(options, classes=None), data, named_task(data.task))
+    task: Task
+    if card.detector:
+        card, dataset = boxes_for(card, data)
+        task = Detect(card)
+    else:
+        task, dataset = dataset_for(card, replace(options, classes=None), data, named_task(data.task))
     outputs = task.width(runtime(example_for(card))[0].shape)
     if dataset.mask_values and outputs:
         dataset = dataset.with_outputs(outputs, card.mask_values, card.classes)

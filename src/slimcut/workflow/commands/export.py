@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from slimcut.card import card_of, example_for
-from slimcut.data.batches import Batches, Mixed
+from slimcut.data.batches import Batches, Mixed, batches_of
 from slimcut.data.sources import DEMO_DATA, open_data
 from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.files import write_atomically
@@ -51,7 +51,8 @@ def export(
         (model, task), sample = open_without_data(options), open_data(DEMO_DATA).reported[1]
     card = card_of(model)
     exporter = Exporter(model, example_for(card), target)
-    drawn = served(Batches(sample.subset(torch.arange(min(len(sample), exporter.samples * 9 // 8))), card), task, CPU)
+    sample = sample.subset(torch.arange(min(len(sample), exporter.samples * 9 // 8)))
+    drawn = served(batches_of(sample, card) if data else Batches(sample, card), task, CPU)
     exported = exporter.exported(
         model,
         Mixed(drawn, 0),
@@ -66,7 +67,9 @@ def export(
         figures |= figures_of(
             OnnxModel(exported.content, target.threads), task, reported, matched.dataset.reported[0], target
         )
-        figures["fp32_score"] = None if target.precision == "fp32" else evaluate(task, model, reported).score
+        figures["fp32_score"] = (
+            None if target.precision == "fp32" else evaluate(task, model, reported.at_one_size()).score
+        )
     contents = [exported.content, *(exporter.saved(model) for _ in paths[1:])]
     with Journal(folder.journal, 0).borrowed():
         require_replaceable(paths, overwrite)

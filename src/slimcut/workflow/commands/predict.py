@@ -17,6 +17,7 @@ from slimcut.deploy.files import write_atomically
 from slimcut.errors import SlimcutError
 from slimcut.graph.example import tensors_in
 from slimcut.loading import ModelOptions
+from slimcut.tasks import Detect
 from slimcut.tasks.base import Predict
 from slimcut.tasks.evaluation import predictor
 from slimcut.workflow.inputs.matching import named_task, open_onnx, open_without_data, task_without_data
@@ -34,7 +35,7 @@ def predict(
     overwrite: bool,
 ) -> dict[str, Any]:
     """A folder stands for all the images in it. Outputs that are pictures, such as masks, are written under `out`."""
-    named = named_task(task_name)
+    named = None if task_name == Detect.name else named_task(task_name)
     run: Predict
     if options.name.lower().endswith(".onnx"):
         run, card = open_onnx(options)
@@ -53,9 +54,10 @@ def predict(
     predictions: list[dict[str, Any]] = []
     for images, _ in batches.served(device).in_order():
         found = task.read(run(images), images, card.activation).float().cpu()
-        for values, said in zip(found, task.describe(found, card, top), strict=True):
+        for at, said in enumerate(task.describe(found, card, top)):
             file, path = files[len(predictions)]
-            if path and (picture := task.picture(values, card)):
+            said = task.placed(said, sides(file) or card.shape, card)
+            if path and (picture := task.picture(found[at], card)):
                 write_atomically(path, _png(picture, file, card))
             predictions.append({"image": file, **said, **({"file": str(path)} if path else {})})
     return {"predictions": predictions}

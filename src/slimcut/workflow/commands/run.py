@@ -1,5 +1,6 @@
 """Carry out a command that has a run folder, alone or as one of torchrun's processes."""
 
+import shutil
 import time
 from dataclasses import asdict
 from importlib.metadata import version
@@ -9,6 +10,7 @@ from platform import python_version
 import torch
 
 from slimcut.card import card_of, example_for
+from slimcut.data.boxes import write_boxes, yaml_in
 from slimcut.deploy.exporter import Exporter
 from slimcut.devices import choose_device
 from slimcut.progress import log
@@ -18,7 +20,7 @@ from slimcut.training.team import Team, joined
 from slimcut.units import format_duration
 from slimcut.workflow.clock import Facts
 from slimcut.workflow.config import Config
-from slimcut.workflow.inputs.matching import open_with_data
+from slimcut.workflow.inputs.matching import Matched, open_with_data
 from slimcut.workflow.inputs.preparing import check_sizes, prepare, recipe_for
 from slimcut.workflow.inputs.reading import Inputs, choose_splits, read_inputs
 from slimcut.workflow.planner import make_plan, needs_of
@@ -26,10 +28,11 @@ from slimcut.workflow.recipe import load_recipe
 from slimcut.workflow.rehearsal import rehearse
 from slimcut.workflow.rundir.claiming import as_begun, claim, resume_or_refuse
 from slimcut.workflow.rundir.fingerprint import settings_of
-from slimcut.workflow.rundir.folder import RunFolder
+from slimcut.workflow.rundir.folder import RunFolder, require_replaceable
 from slimcut.workflow.rundir.journal import Journal
 from slimcut.workflow.runner import Runner
 from slimcut.workflow.settings import Recipe
+from slimcut.workflow.stages.finetune import by_teacher_alone
 from slimcut.workflow.workers import assist
 
 _MODEL_FILES = {"run": (".safetensors", ".onnx"), "demo": (".safetensors", ".onnx"), "sweep": ()}
@@ -45,6 +48,10 @@ def carry_out(config: Config) -> Result | DryRun | None:
     with joined(device) as team:
         torch.manual_seed(config.seed)
         matched = open_with_data(config.model, config.data)
+        if card_of(matched.model).detector:
+            names = ["levels/remove-*.pt" if config.command == "sweep" else "model.pt"]
+            read_too = filter(None, [yaml_in(Path(config.data.path).expanduser().resolve())])
+            folder.promise(names + ["data.yaml", "dataset"] * matched.dataset.new_ids, read_too)
         recipe = recipe_for(config, matched)
         needs = needs_of(config.command, recipe, card_of(matched.model).trained)
         splits = choose_splits(matched, recipe.prune.points if config.command in ("run", "prune") else None)
@@ -71,6 +78,7 @@ def carry_out(config: Config) -> Result | DryRun | None:
                 claim(folder, journal, settings, config.overwrite)
                 runner = Runner(inputs, plan.clock, journal, folder, exporter, team, warnings)
                 _write_setup(config, recipe, plan.calibration, matched.dataset.made_split, runner)
+                _write_labels(matched, folder)
                 outcome = runner.run(plan.stages, model)
                 folder.publish()
                 result = outcome
@@ -89,8 +97,20 @@ def _facts(inputs: Inputs, recipe: Recipe, exporter: Exporter, journal: Journal,
         min(recipe.prune.calibration or default_samples(inputs.example), len(inputs.training)),
         exporter.samples,
         team.size,
+        by_teacher_alone(recipe.finetune, inputs),
         begun=frozenset((*journal.record.allotments, *journal.record.finished)),
     )
+
+
+def _write_labels(matched: Matched, folder: RunFolder) -> None:
+    """Ultralytics reads a class by its id, so a model whose ids have changed needs labels of its own."""
+    if (path := folder.root / "dataset") in folder.promised:
+        dataset, place = matched.dataset, folder.place(path)
+        if place.exists():  # from an attempt that was interrupted
+            require_replaceable([place], overwrite=True)
+            shutil.rmtree(place)
+        splits = {"train": dataset.train or dataset.reported[1], "val": dataset.reported[1]}
+        folder.write("data.yaml", write_boxes(place, splits, card_of(matched.model)))
 
 
 def _write_setup(config: Config, recipe: Recipe, calibration: int, made_split: bool, runner: Runner) -> None:

@@ -21,8 +21,9 @@ from slimcut.models.heads import add_head, find_heads, is_headless, keep_rows, r
 from slimcut.models.hugging_face import PREFIX
 from slimcut.models.imagenet import imagenet_rows
 from slimcut.progress import log
-from slimcut.tasks import TASKS, Classify, Segment, Task
+from slimcut.tasks import TASKS, Classify, Detect, Segment, Task
 from slimcut.workflow.config import DataOptions
+from slimcut.workflow.inputs.detectors import boxes_for, choose_classes
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,8 @@ class Matched:
 
 
 def named_task(name: str | None) -> Task | None:
+    if name and name.lower() == Detect.name:
+        raise SlimcutError("--task detect is for an Ultralytics model, given as its .pt file.")
     if name is None or (name.lower() in TASKS and name.lower() != Task.name):
         return TASKS[name.lower()]() if name else None
     if ":" not in name:
@@ -70,9 +73,12 @@ def dataset_for(
 
 
 def open_with_data(options: ModelOptions, data: DataOptions) -> Matched:
+    saved = open_for_classes(options, None) if options.is_saved_file else None
+    if saved and card_of(saved.model).detector:
+        return _detector(saved.model, options, data)
     named = named_task(data.task)
-    found = None if options.is_saved_file or options.classes else dataset_for(Card(), options, data, named, True)
-    opened = open_for_classes(options, len(found[1].classes if found else options.classes or ()))
+    found = None if saved or options.classes else dataset_for(Card(), options, data, named, True)
+    opened = saved or open_for_classes(options, len(found[1].classes if found else options.classes or ()))
     model, stated, blank = opened.model, card_of(opened.model), opened.blank_head
     theirs = found[1].classes if found and found[0].name != Segment.name else ()
     if options.name.startswith(PREFIX) and stated.classes and theirs and not _picked(stated.classes, theirs):
@@ -104,6 +110,13 @@ def open_with_data(options: ModelOptions, data: DataOptions) -> Matched:
     return Matched(model, task, dataset, new_head, new_decoder, stated, opened.weight_keys, by_wordnet)
 
 
+def _detector(model: nn.Module, options: ModelOptions, data: DataOptions) -> Matched:
+    whole = card_of(model).classes or ()
+    _settled_task(model, options, None)
+    card, dataset = boxes_for(card_of(model), data, whole)
+    return Matched(with_card(model, card), Detect(card), dataset, False, False, card, (), False)
+
+
 def _without_labels(
     model: nn.Module, options: ModelOptions, dataset: Dataset, named: Task | None, weight_keys: tuple[str, ...]
 ) -> Matched:
@@ -123,7 +136,7 @@ def _without_labels(
 
 def task_without_data(card: Card, shape: Sequence[int], named: Task | None) -> Task:
     """A model that does not say is taken for a segmenter if it gives maps."""
-    return named or TASKS[card.task or (Segment.name if Segment().width(shape) else Classify.name)]()
+    return named or TASKS[card.task or (Segment.name if Segment().width(shape) else Classify.name)].for_model(card)
 
 
 def open_onnx(options: ModelOptions, threads: int | None = None) -> tuple[OnnxModel, Card]:
@@ -147,6 +160,9 @@ def open_without_data(options: ModelOptions, named: Task | None = None) -> tuple
 
 
 def _settled_task(model: nn.Module, options: ModelOptions, named: Task | None) -> Task:
+    if card_of(model).detector:
+        choose_classes(model, options.classes)
+        return Detect(card_of(with_card(model, complete(card_of(model), options, len(card_of(model).mean or ())))))
     stated = card_of(model)
     settle_preprocessing(model, options, named or Classify())
     task = task_without_data(stated, _output_shape(model), named)

@@ -28,6 +28,7 @@ from slimcut.workflow.settings import Recipe
 
 _STAGES = ("train", "finetune")
 _HEAD_SHARE = 0.06  # of the time
+_BLIND = 0.01  # mAP
 
 
 def recipe_for(config: Config, matched: Matched) -> Recipe:
@@ -97,6 +98,9 @@ def prepare(
         start_in_own_units(inputs.model, inputs.example, inputs.task)
         if config.command != "prune" and not recipe.trains(recipe.train) and not recipe.trains(recipe.finetune):
             warnings.append("The model is untrained and will not be trained, so it will guess at random.")
+    elif inputs.card.detector:  # it is fed as Ultralytics feeds it
+        if inputs.validate(inputs.model).score < _BLIND:
+            warnings.append("The model finds next to none of the labelled objects. Was it trained on such images?")
     elif "reported" in matched.dataset.unlabelled:
         choose_weights(matched, config.model, config.data, None)
         warnings.append(

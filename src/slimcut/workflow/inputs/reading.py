@@ -10,7 +10,7 @@ from torch import nn
 
 from slimcut.card import Card, card_of, example_for, with_card
 from slimcut.data.batches import Batch, Batches, Mixed, read_splits
-from slimcut.data.copies import reportable, without_copies
+from slimcut.data.copies import apart_from, reportable, without_copies
 from slimcut.data.images import Images
 from slimcut.errors import SlimcutError
 from slimcut.graph.activation import final_activation
@@ -19,7 +19,7 @@ from slimcut.loading import load_saved
 from slimcut.models.factory import from_factory
 from slimcut.progress import log, progress_bar
 from slimcut.pruning.calibration import default_samples, take
-from slimcut.tasks import Task
+from slimcut.tasks import Detect, Task
 from slimcut.tasks.evaluation import Evaluation, evaluate
 from slimcut.training.head import fit_head
 from slimcut.workflow.config import Config
@@ -115,12 +115,14 @@ def read_inputs(
     """With what to say of copies among the reported images, which only the leading process reads."""
     model, task, split, note = matched.model, matched.task, matched.dataset.reported[0], None
     parts = [splits.training, splits.validation, splits.reported]
-    training, validation, *others = read_splits(parts[: 2 + leads], card_of(model))
+    training, validation, *others = read_splits(parts[: 2 + (leads or task.name == Detect.name)], card_of(model))
     with_card(model, card := training.card)
+    if card.detector:  # its score must be the one that Ultralytics gives, on all of val
+        (training, validation), note = apart_from([training, validation], others[0], split)
     known = [training.images, *[validation.images] * splits.validation_from_train]
     reported = validation = without_copies(validation, known[:1]) or validation
     if others:
-        reported, note = reportable(others[0], known, split)
+        reported, note = (others[0], note) if card.detector else reportable(others[0], known, split)
     training, validation, reported = (served(each, task, device) for each in (training, validation, reported))
     unlabelled = matched.dataset.unlabelled
     if "reported" in unlabelled or (unlabelled and not splits.validation.classed):
@@ -164,8 +166,8 @@ def open_teacher(config: Config, inputs: Inputs) -> nn.Module | None:
             return None
     teacher = load_saved(path, inputs.uncut)
     theirs, ours = card_of(teacher).preprocessing(), inputs.card.preprocessing()
-    if ours["full_size"] and theirs["image_size"] == ours["full_size"]:  # it is taught at its own, smaller size
-        theirs |= {key: ours[key] for key in ("image_size", "interpolation")}
+    if ours["full_size"] and theirs["image_size"] == ours["full_size"]:  # it teaches from the larger images
+        ours |= {key: theirs[key] for key in ("image_size", "interpolation", "full_size")}
     for key in (key for key in _SHARED if theirs[key] not in (None, ours[key])):
         raise SlimcutError(
             f"The teacher {path} and the model differ in their {key}. Name another, or pass --distill 0."

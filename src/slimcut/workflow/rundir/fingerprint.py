@@ -42,6 +42,7 @@ def images_digest(splits: Iterable[Images]) -> str:
     digest = hashlib.sha256()
     for images in splits:
         digest.update(images.labels.numpy().tobytes())
+        digest.update("\0".join(each.text() for each in images.objects or ()).encode())
         for file in (Path(each) for each in (*images.pictures, *(images.masks or ())) if isinstance(each, str)):
             with suppress(OSError):  # it will be named with the other unreadable images
                 digest.update(repr((file.name, file.stat().st_size)).encode())

@@ -30,6 +30,7 @@ _OWN_FILES = (
     *("stages/round*-cut.safetensors", "stages/round*-tuned.safetensors", "stages/round*-plan.json"),
     *("levels/remove-*.safetensors", "levels/remove-*.onnx"),
 )
+_DETECTOR_FILES = ("model.pt", "levels/remove-*.pt", "data.yaml", "dataset")  # names that a user may well have too
 
 
 def unpruned_beside(model: Path) -> Path:
@@ -66,16 +67,28 @@ class RunFolder:
         nearest = next(folder for folder in (self.root, *self.root.absolute().parents) if folder.exists())
         if not nearest.is_dir():
             raise SlimcutError(f"--out must be a folder, but {nearest} is a file.")
-        read = {Path(each).expanduser().resolve() for each in inputs if each}
+        self._read = {Path(each).expanduser().resolve() for each in inputs if each}
+        self.promised: list[Path] = []
+        self.promise(())
+
+    def promise(self, patterns: Iterable[str], read: Iterable[Path] = ()) -> None:
+        """Also these files will be written, if the folder keeps records, and also those are read."""
+        for pattern in patterns if self._keeps_records else ():
+            self.promised += self.root.glob(pattern) if "*" in pattern else [self.root / pattern]
+        self._read.update(read)
         for path in self._stale():
-            if path.resolve() in read:
-                raise SlimcutError(f"Writing to {out} would replace {path}, which is an input. Choose another --out.")
+            if path.resolve() in self._read:
+                raise SlimcutError(
+                    f"Writing to {self._typed} would replace {path}, which is an input. Choose another --out."
+                )
 
     def _stale(self) -> list[Path]:
         """The files that are in the way now."""
         planned = list(self.models.values())
         if self._keeps_records:
             planned += [path for pattern in _OWN_FILES for path in self.root.glob(pattern)]
+            planned += [path for pattern in _DETECTOR_FILES for path in self.root.glob(pattern) if is_own(path)]
+            planned += self.promised
         elif ".safetensors" in self.models:
             planned.append(unpruned_beside(self.models[".safetensors"]))
         return [path for path in dict.fromkeys(planned) if path.exists() or path.is_symlink()]
@@ -104,10 +117,14 @@ class RunFolder:
     def publish(self) -> None:
         if not self._replaces:
             return
-        written = (path for path in self._waiting.rglob("*") if path.is_file() and path.suffix != ".partial")
+        whole = self._waiting / "dataset"  # a folder that is replaced as one
+        files = (path for path in self._waiting.rglob("*") if path.is_file() and whole not in path.parents)
+        written = [*(path for path in files if path.suffix != ".partial"), *[whole] * whole.is_dir()]
         new = {self.root / path.relative_to(self._waiting): path for path in written}
         old = self._stale()
         require_replaceable(new, overwrite=True)
+        for path in (path for path in old if path.is_dir() and is_own(path)):
+            shutil.rmtree(path)
         for path, source in new.items():
             path.parent.mkdir(exist_ok=True)
             source.replace(path)
@@ -122,7 +139,11 @@ class RunFolder:
 
     def drop_partial_files(self) -> None:
         """Those that a killed attempt was writing."""
-        names = _OWN_FILES if self._keeps_records else [glob.escape(path.name) for path in self.models.values()]
+        names = (
+            (*_OWN_FILES, *_DETECTOR_FILES)
+            if self._keeps_records
+            else [glob.escape(path.name) for path in self.models.values()]
+        )
         for name in map(Path, names):
             for path in self.root.glob(str(name.with_name(f".{name.name}.*.partial"))):
                 path.unlink()

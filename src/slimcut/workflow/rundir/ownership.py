@@ -9,8 +9,10 @@ from PIL import Image
 from safetensors import safe_open
 
 from slimcut.card import MAKER
+from slimcut.data.boxes import MARK, is_own_copy
 from slimcut.deploy.checkpoint import METADATA_KEY
 from slimcut.errors import SlimcutError
+from slimcut.models.yolo.pickles import read_pickle
 from slimcut.report.tables import CSV_HEADINGS
 
 _JSON_KEYS = (
@@ -41,6 +43,9 @@ _TESTS: dict[str, Callable[[Path], bool]] = {
     ".html": lambda path: f'<meta name="generator" content="{MAKER}">' in path.read_text("utf-8"),
     ".csv": lambda path: path.read_text("utf-8-sig").startswith(CSV_HEADINGS),
     ".png": _png,
+    ".pt": lambda path: (read_pickle(path) or {}).get("maker") == MAKER,
+    ".yaml": lambda path: path.read_text("utf-8").startswith(MARK),
+    "": is_own_copy,
 }
 
 

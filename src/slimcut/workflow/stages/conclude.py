@@ -25,6 +25,7 @@ _SHOWN = 4  # images
 
 def conclude(state: State, runner: Runner, files: Sequence[Path], **figures: Any) -> State:
     inputs, speeds = runner.inputs, runner.journal.record.speeds
+    files = [*files, *(path for path in runner.folder.promised if path.suffix == ".yaml")]
     result = Result(
         met=state.failure is None,
         failure=state.failure,
@@ -61,7 +62,8 @@ def _examples(inputs: Inputs, before: Measured, after: Measured) -> Examples | N
     images, targets = (each.cpu() for each in next(sample.in_order(label="")))
     smaller = next(sample.with_card(card_of(after.model)).in_order(label=""))[0].cpu()
     outputs = [
-        task.read(each.runtime(given), images, card.activation) for each, given in ((before, images), (after, smaller))
+        task.read(each.runtime(given), images if task.compares_sizes else given, card.activation)
+        for each, given in ((before, images), (after, smaller))
     ]
     if task.picture(outputs[0][0], card) is None:
         return None

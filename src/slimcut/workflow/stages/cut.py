@@ -31,6 +31,7 @@ class Cut(Step):
     kind: Kind = "cut"
     request: Request
     calibration: int  # images
+    views: int = 1  # of each, for the refit
     lasting: float = 1  # the share of its harm that is expected to outlast the training after it
     lowers: bool = False  # whether the landing also finds the layers that its file must keep in float
 
@@ -39,10 +40,10 @@ class Cut(Step):
         example, distance = inputs.example.to(inputs.training.device), inputs.task.distance(inputs.card.activation)
         model = model if example.is_cpu else copy_with(model, {}).to(example.device)
         unseen = Mixed(inputs.validation.drawn(round(_JUDGED * self.calibration)), inputs.seed)
-        data = partial(Calibration, inputs.calibration, example, self.calibration, distance, unseen)
+        data = partial(Calibration, inputs.calibration, example, self.calibration, distance, unseen, self.views)
         lower = partial(lowered, inputs=inputs, exporter=exporter, hurried=True)
         gauge = replace(exporter.gauge, lower=lower if self.lowers else None)
-        return Mixer(Pruner(model, example, data, gauge=gauge), self.lasting)
+        return Mixer(Pruner(model, example, data, gauge=gauge), self.lasting, distance)
 
     def make(self, state: State, inputs: Inputs, turn: Turn) -> tuple[nn.Module, Made]:
         return self.make_with(

@@ -107,7 +107,8 @@ class Export(Stage):
             )
         new = msgspec.structs.replace(new, masks=keep_masks(state.measured[0].model, after.model, inputs))
         figures = {"before": old, "after": new, "budget": dict(files.budget.limits), "latency": files.latency}
-        return conclude_with_report(state, runner, after, ["model.safetensors", "model.onnx"], **figures)
+        names = [*["model.pt"] * bool(inputs.card.detector), "model.safetensors", "model.onnx"]
+        return conclude_with_report(state, runner, after, names, **figures)
 
 
 def ruin(before: Figures, after: Figures, state: State, metric: Metric) -> str | None:

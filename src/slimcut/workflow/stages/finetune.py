@@ -36,7 +36,7 @@ class Finetune(Step):
     def make(self, state: State, inputs: Inputs, turn: Turn) -> tuple[nn.Module, Made]:
         assert self.demand
         teacher = state.unpruned if state.last else inputs.teacher
-        if teacher and _by_teacher_alone(schedule := self.demand.schedule, inputs):
+        if teacher and by_teacher_alone(schedule := self.demand.schedule, inputs):
             course = Course(_mending(schedule, (state.model, teacher), inputs), self.name, teacher=teacher)
             return trained_copy(state.model, course, inputs, turn, distilled=True)
         schedule, suited = _suited(self.demand.schedule, teacher, inputs.validate(state.model).score, inputs)
@@ -47,7 +47,7 @@ class Finetune(Step):
         return replace(self, demand=replace(self.demand, share=share))
 
 
-def _by_teacher_alone(schedule: Schedule, inputs: Inputs) -> bool:
+def by_teacher_alone(schedule: Schedule, inputs: Inputs) -> bool:
     """For a model that arrived knowing its outputs, where the labels are too few to teach it anything."""
     few = schedule.distill == "auto" and inputs.task.labels_per_output(inputs.training) < _FEW_LABELS
     return not inputs.labelled or (few and inputs.card.trained and not inputs.new_head)

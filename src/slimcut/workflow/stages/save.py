@@ -13,7 +13,7 @@ from slimcut.pruning.budget import Budget
 from slimcut.result import Figures
 from slimcut.tasks.evaluation import evaluate
 from slimcut.units import format_latency
-from slimcut.workflow.measuring import scores_of
+from slimcut.workflow.measuring import scores_of, write_for_ultralytics
 from slimcut.workflow.rundir.folder import unpruned_beside
 from slimcut.workflow.runner import Runner, Stage, State
 from slimcut.workflow.stages.conclude import conclude
@@ -30,6 +30,10 @@ class Save(Stage):
     def run(self, state: State, runner: Runner) -> State:
         path, exporter, inputs = runner.folder.models[".safetensors"], runner.exporter, runner.inputs
         write_atomically(runner.folder.place(path), exporter.saved(state.model))
+        paths = [path]
+        if inputs.card.detector and not runner.folder.single:
+            write_for_ultralytics(state.model, runner.folder.place(path).with_suffix(""))
+            paths.insert(0, path.with_suffix(".pt"))
         if self.cuts:
             save(inputs.model, runner.folder.place(unpruned_beside(path)))
         given, made = (evaluate(inputs.task, each, inputs.at(each).reported) for each in (inputs.model, state.model))
@@ -55,4 +59,4 @@ class Save(Stage):
             )
             for model, figures in ((inputs.model, old), (load(runner.folder.place(path), inputs.uncut), new))
         )
-        return conclude(replace(state, failure=failure), runner, [path], before=before, after=after)
+        return conclude(replace(state, failure=failure), runner, paths, before=before, after=after)

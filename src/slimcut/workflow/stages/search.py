@@ -98,9 +98,8 @@ class Search(Stage):
         after, decided, show = _watched(tuned.model, inputs), len(inputs.validation), inputs.task.metric.show_points
         drop, bound = inputs.task.drop(before.rows[:decided], after.rows[:decided])
         if bound <= self.points and runner.exporter.target.precision == "int8":
-            as_file = evaluate(
-                inputs.task, _as_int8(tuned.model, inputs, runner.exporter), inputs.at(tuned.model).validation
-            )
+            images = inputs.at(tuned.model).validation.at_one_size()
+            as_file = evaluate(inputs.task, _as_int8(tuned.model, inputs, runner.exporter), images)
             drop, bound = inputs.task.drop(before.rows[:decided], as_file.rows)
         given_up = _given_up(before.by_class, after.by_class, before.counts, _KEPT_IN_SEARCH, inputs)
         verdict = f"{'within' if bound <= self.points else 'over'} {self.points:g}."

@@ -72,7 +72,10 @@ class Level(Stage):
             level=self.level,
             limit=_LIMITS.get(self.level),
             val_score_recovered=cut.score,
-            files=[folder.as_typed(stem) + suffix for suffix in (".safetensors", ".onnx")],
+            files=[
+                folder.as_typed(stem) + suffix
+                for suffix in (".safetensors", ".onnx", *[".pt"] * bool(inputs.card.detector))
+            ],
             masks=keep_masks(state.model, tuned.model, inputs),
         )
         return replace(state, measured=(*state.measured, replace(found, figures=figures)))

@@ -42,7 +42,7 @@ def relit(images: torch.Tensor, jitter: float, draws: torch.Tensor) -> torch.Ten
     ).clamp_(0, 255)
 
 
-def spliced(images: torch.Tensor) -> torch.Tensor:
+def spliced(images: torch.Tensor, generator: torch.Generator | None = None) -> torch.Tensor:
     """Each NCHW image with the right part of its neighbour: a new picture for a teacher, but with no label."""
-    seam = round(images.shape[3] * float(torch.empty(()).uniform_(0.25, 0.75)))
+    seam = round(images.shape[3] * float(torch.empty(()).uniform_(0.25, 0.75, generator=generator)))
     return torch.cat([images[..., :seam], images[..., seam:].roll(1, 0)], 3)

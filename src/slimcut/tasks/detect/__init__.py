@@ -1,0 +1,5 @@
+"""Boxes, with any masks, keypoints or angles, as Ultralytics' detectors give them."""
+
+from slimcut.tasks.detect.task import Detect
+
+__all__ = ["Detect"]
