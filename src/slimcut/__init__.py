@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from slimcut.pruning.verify.analysis import analyze
     from slimcut.slimmer import Slimmer
     from slimcut.tasks import Task
+    from slimcut.yolo_training import yolo_trainer
 
 __all__ = [
     "ExportError",
@@ -30,6 +31,7 @@ __all__ = [
     "prune",
     "register_rule",
     "save",
+    "yolo_trainer",
 ]
 
 # Imported on first use, so that `slimcut --help` does not wait for torch.
@@ -41,6 +43,7 @@ _HOMES = {
     "analyze": "pruning.verify.analysis",
     **dict.fromkeys(("create_model", "export_onnx", "measure", "prune", "save"), "api"),
     "load": "deploy.store",
+    "yolo_trainer": "yolo_training",
 }
 
 

@@ -243,6 +243,8 @@ def complete(card: Card, options: ModelOptions, channels: int) -> Card:
     """The card with the user's flags applied and one mean and std for each colour channel."""
     if card.detector:
         _require_yolo_input(card, options)
+    elif len(options.classes or ()) == 1:
+        raise SlimcutError("--classes needs two names or more with commas between them, or a file that exists.")
     if options.resize not in (None, card.resize):  # the model's crop belongs to its own way of resizing
         card = replace(card, crop=1.0, fill=Card().fill)
     if options.image_size and card.full_size and Card(image_size=options.image_size).shape != card.shape:

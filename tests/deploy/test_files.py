@@ -94,7 +94,7 @@ def test_version_6_holds_removed_blocks_and_a_smaller_input():
 def test_the_file_carries_its_card_and_is_byte_stable(saved):
     with safe_open(saved, "pt") as file:
         header = json.loads(file.metadata()["slimcut"])
-    assert (header["format_version"], header["classes"][0], header["image_size"]) == (6, "猫", 32)
+    assert (header["format_version"], header["classes"][0], header["image_size"]) == (7, "猫", 32)
     slimcut.save(slimcut.load(saved), again := saved.with_name("again.safetensors"))
     assert again.read_bytes() == saved.read_bytes()
 
@@ -137,7 +137,7 @@ def test_a_damaged_file_gives_an_error_never_a_model(saved):
 
 
 def test_a_newer_version_says_to_upgrade(saved):
-    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 7})})
+    save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 8})})
     with pytest.raises(slimcut.SlimcutError, match=r"version 7.*Upgrade"):
         slimcut.load(newer)
 

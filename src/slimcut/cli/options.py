@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from collections import Counter
 from collections.abc import Iterator
 from inspect import Parameter
@@ -22,7 +23,7 @@ def _flag(name: str, help: str) -> tuple[Any, Any, dict[str, Any]]:
     return _option(bool, help, name, default=False)
 
 
-_DATA = "Class folders; images/ and masks/; a CSV file of labels; a CIFAR folder; cifar10 or cifar100."
+_DATA = "Class folders; images/ and masks/; a CSV file of labels; a data.yaml; a CIFAR folder; cifar10 or cifar100."
 
 # By the panel that --help shows them in. A key's part after a dot tells apart two options of one name.
 _PANELS = {
@@ -42,7 +43,9 @@ _PANELS = {
         "as_json": _flag("--json", "Print the result as one JSON object."),
     },
     "Task": {
-        "task": _option(str, "classify, multilabel, regress, segment or file.py:factory. By default, the data's."),
+        "task": _option(
+            str, "classify, multilabel, regress, segment, detect or file.py:factory. By default, the data's."
+        ),
         "ignore": _option(list[str], "Values in the masks that are no class: 11. 255 never is one."),
         "columns": _option(str, "The columns of the CSV file that are labels: age,height."),
     },
@@ -119,10 +122,10 @@ Model = Annotated[
     Argument(
         metavar="MODEL",
         help="vgg11-slim, cifar-resnet56, vgg:32,M,64,M, unet, timm:NAME, torchvision:NAME, hf:NAME, "
-        "file.py:factory, or a file that slimcut saved.",
+        "file.py:factory, a YOLO's .pt file, or a file that slimcut saved.",
     ),
 ]
-File = Annotated[str, Argument(metavar="FILE", help="A .safetensors or .onnx file, or any MODEL.")]
+File = Annotated[str, Argument(metavar="FILE", help="A .safetensors, .onnx or YOLO .pt file, or any MODEL.")]
 
 
 def parameters(keys: str) -> Iterator[Parameter]:
@@ -172,17 +175,15 @@ def class_names(text: str | None) -> tuple[str, ...] | None:
             names = _json_names(json.loads(text)) if path.lower().endswith(".json") else text.splitlines()
         except (ValueError, TypeError, RecursionError) as error:
             raise SlimcutError(f"Cannot read the classes in {path} ({first_line(error)}).") from error
-    elif "," not in text:
+    elif "," not in text and re.search(r"[/\\]|\.(txt|json|csv|names)$", text, re.IGNORECASE):
         raise SlimcutError(f"--classes takes names with commas between them, or a file. There is no file {text}.")
     else:
         names = [text]
     names = next(csv.reader(names, skipinitialspace=True)) if len(names) == 1 else names
     names = [name.strip() for name in names if name.strip()]
     repeated = [name for name, count in Counter(names).items() if count > 1]
-    if repeated or len(names) < 2:
-        raise SlimcutError(
-            f"--classes names {repeated[0]!r} twice." if repeated else "--classes needs two names or more."
-        )
+    if repeated or not names:
+        raise SlimcutError(f"--classes names {repeated[0]!r} twice." if repeated else "--classes needs a name.")
     return tuple(names)
 
 

@@ -48,6 +48,10 @@ def stand_alone(yolo: Any) -> Any:
     return clean.eval()
 
 
+def was_cut(yolo: Any) -> bool:
+    return bool(yolo.yaml["backbone"][0][2] == _NO_LAYOUT)
+
+
 def checkpoint_of(model: Any) -> bytes:
     """In float16, as Ultralytics saves its own, except for any tensor that would overflow."""
     card = card_of(model)

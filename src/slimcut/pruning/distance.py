@@ -43,6 +43,7 @@ class Distance:
 
     weigh: Callable[[torch.Tensor, torch.Tensor], torch.Tensor] = _by_shape  # linear in the change
     read: Callable[[torch.Tensor], torch.Tensor] | None = None
+    is_sparse: bool = False  # whether a few places of each image, and others in the next, are all that counts
 
     def terms(self, number: int, original: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         # A softmax flattens the errors of all but the doubtful samples, so it is undone.

@@ -16,10 +16,12 @@ from slimcut.errors import NothingCutError, SlimcutError, UnreachableBudgetError
 from slimcut.graph.blocks import Block
 from slimcut.graph.channels import ChannelGraph
 from slimcut.graph.example import batch_size, resized
+from slimcut.graph.flow import Pin
 from slimcut.graph.gates import Scores, channel_gates
 from slimcut.graph.layers import count_macs
 from slimcut.graph.layout import fast_copy
 from slimcut.graph.state import copy_with, stored_tensors
+from slimcut.graph.trace import within
 from slimcut.graph.weight_norms import with_weight_norms
 from slimcut.pruning.budget import Budget
 from slimcut.pruning.calibration import Calibration
@@ -301,10 +303,16 @@ def _obstacles(graph: ChannelGraph) -> str:
         (count, line)
         for group in graph.groups
         for (pin, count), line in zip(group.pins.items(), group.describe_pins(), strict=True)
-        if group.consumers or (pin.operation and count > _FEW)
+        if (group.consumers or (pin.operation and count > _FEW)) and not _decodes(pin, graph)
     ]
     lines = [line for _, line in sorted(held, key=lambda item: -item[0])[:3]]
     return "".join(f" {line}." for line in (*lines, *islice(graph.describe_heads(), 1)))
+
+
+def _decodes(pin: Pin, graph: ChannelGraph) -> bool:
+    """Whether it is a softmax in a module that only sums its bins, as a detector's does for a distance."""
+    widths = [len(ids) for name, ids in graph.layers.items() if pin.module and within(name, pin.module)]
+    return pin.operation == "_softmax" and widths == [1]
 
 
 def _why_nothing(graph: ChannelGraph, gates: Scores, request: Request) -> str:

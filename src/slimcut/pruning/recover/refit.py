@@ -26,6 +26,7 @@ from slimcut.pruning.linear.moments import Moments
 from slimcut.pruning.linear.unfolding import Unfolding, distinct_share, places_per_sample, rows_at, sample_places
 from slimcut.pruning.plan import Plan
 from slimcut.pruning.recover.tails import REARRANGING, Tail, find_tails, step_of
+from slimcut.pruning.score.focus import Focus
 from slimcut.pruning.verify.check import kept_outputs
 
 _BATCH, _BATCH_VALUES = 256, 52_000_000  # samples at most, and numbers in the largest feature map
@@ -164,7 +165,7 @@ def refit(
 
     def note(visit: _Visit, value: torch.Tensor) -> None:
         each = counts[visit.call.key]
-        places = sample_places(value, each * batch_size(batch), turn, calibration.emphasis.get(visit.call.key))
+        places = sample_places(value, each * batch_size(batch), turn, focus.on(visit.call.key, value))
         rows = kept_outputs(plan, visit.call, rows_at(value, places))
         wanted[visit.call.key, visit.number] = value[:, 0].shape, places, store.kept(rows)
 
@@ -188,7 +189,7 @@ def refit(
             seen += batch_size(batch)
             if due := cheap or following is None or seen - solved >= max(_FEWEST_NEW, _NEW_SHARE * seen):
                 solved = seen
-            store = _Store(memory)
+            store, focus = _Store(memory), Focus(original, batch, calibration)
             calibration.run(original, batch, _Follower(tails, note))
             calibration.run(student, batch, _Follower(tails, update))
             advance(turn * size / calibration.samples / views)

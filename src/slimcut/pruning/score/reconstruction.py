@@ -32,6 +32,7 @@ from slimcut.pruning.linear.unfolding import (
     rows_at,
     sample_places,
 )
+from slimcut.pruning.score.focus import Focus
 from slimcut.pruning.score.sensitivity import Sensitivity, Trial, measure_sensitivities
 from slimcut.pruning.score.surgeon import Reader, removal_errors
 
@@ -113,7 +114,7 @@ def _observe(
         if call and call.key in reads and output.numel():
             seen, inputs = found.setdefault(call.key, _Seen(Unfolding.of(op, call, False))), args[call.input_arg]
             count = batch_size(batch) * places_per_sample(seen.unfolding.columns, samples)
-            places = sample_places(inputs, count, seen.moments.rows, calibration.emphasis.get(call.key))
+            places = sample_places(inputs, count, seen.moments.rows, focus.on(call.key, inputs))
             rows = rows_at(inputs, places).unflatten(1, (-1, seen.unfolding.width)).transpose(0, 1)
             seen.moments.add(rows, rows[:, :, :0], distinct=distinct_share(places))
             seen.variances += rows_at(output, sample_places(output, count, seen.batches)).var(0, correction=0)
@@ -121,6 +122,7 @@ def _observe(
         return output
 
     for batch in batches:
+        focus = Focus(model, batch, calibration)
         calibration.run(model, batch, intercept)
     return found
 

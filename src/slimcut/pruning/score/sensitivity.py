@@ -56,7 +56,8 @@ def measure_sensitivities(
 
     def of_layer(call: LayerCall, error: torch.Tensor, gradient: torch.Tensor) -> None:
         moves = _by_sample((gradient * error).sum(tuple(range(1, error.ndim)), dtype=torch.float32), count)
-        rows = rows_at(gradient, sample_places(gradient, _PLACES * count, seed))
+        most = gradient.numel() if calibration.distance.is_sparse else _PLACES * count
+        rows = rows_at(gradient, sample_places(gradient, most, seed))
         rows = rows.unflatten(1, (call.groups, -1)).transpose(0, 1)
         layer = found.setdefault(call.key, Sensitivity(rows.new_zeros(()), 0))
         layer.gradients = layer.gradients + rows.mT @ rows

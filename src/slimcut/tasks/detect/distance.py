@@ -9,9 +9,9 @@ import torch
 from slimcut.pruning.distance import Distance, Outputs, nudged, relative_change
 from slimcut.yolo import Head
 
-_FAINT = 1e-3  # a probability under which nothing is reported
+_FAINT = 0.03  # a probability under which changes count less and less, or empty anchors would outweigh the objects
 _ANCHORS = 30  # about as many as see an object in one image
-_PLACE, _EXTRA = 5.0, 2.0  # for a move by the box's own size; for mask coefficients and angles
+_PLACE, _EXTRA = 12.0, 4.0  # for a move by the box's own size; for mask coefficients and angles
 _SURE, _MOST, _OVERLAP = 0.25, 50, 0.7  # which of the original's objects stand for labels, and Ultralytics' NMS
 _SHIFT = 3 / 320  # of the side
 
@@ -27,6 +27,7 @@ class DetectionDistance(Distance):
 
     head: Head
     weights: tuple[float, ...]  # for each class
+    is_sparse: bool = True
 
     def terms(self, number: int, original: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
         old, new, end = original.detach().float(), output.float(), 4 + len(self.weights)

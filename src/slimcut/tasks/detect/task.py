@@ -26,7 +26,7 @@ from slimcut.yolo import ultralytics
 
 _METRICS = {"segment": "mask mAP50-95", "pose": "pose mAP50-95"}
 _LOSSES = {"detect": "v8DetectionLoss", "segment": "v8SegmentationLoss", "pose": "v8PoseLoss", "obb": "v8OBBLoss"}
-_BALANCE, _RAREST = 0.5, 1e-3  # an object counts by this power of its class's rarity; a rarer class counts no more
+_RAREST = 1e-3  # of the objects. In the mean every class counts alike, but one that is rarer counts no more
 _SHOWN, _MOST_SHOWN = 0.25, 300  # the least probability, as in Ultralytics' predictions
 _IMITATION = 5.0  # which makes it about as large as the detection loss
 
@@ -73,7 +73,7 @@ class Detect(Task):
     def fitted(self, training: Batches) -> Self:
         labels = np.array([label for each in training.images.objects or () for label in each.classes], int)
         shares = np.bincount(labels, minlength=self._classes) / max(1, len(labels))
-        weights, other = shares.clip(_RAREST) ** -_BALANCE, copy.copy(self)
+        weights, other = 1 / shares.clip(_RAREST), copy.copy(self)
         other._distance = replace(self._distance, weights=tuple((weights / (weights @ shares or weights[0])).tolist()))
         return other
 
