@@ -39,6 +39,7 @@ _MENDED = 0.65  # the share of a removed block's harm that is left after a refit
 _BEST_MENDED = 0.25  # and at the very least
 _BLOCK_SAMPLES, _FEWEST_SAMPLES = 0.25, 16  # of the calibration samples, shared among all blocks; for each
 _TIME_EXPONENT = 0.9  # time falls more slowly than the MACs do
+_COMPOUNDING = 0.5
 _CLEARLY = 0.9  # a smaller input must win by this, since its harm is the least certain
 _WORTH_TRYING = 0.97  # of the least harm so far
 
@@ -52,8 +53,9 @@ class _Option:
     of_size: float  # measured
     of_cut: float  # predicted
 
-    def harm(self, worth: float) -> float:
-        return self.of_size + worth * self.of_cut
+    def harm(self, worth: float, first: float) -> float:
+        """`first` is the prediction for the first cut that was tried. Errors compound, so a lighter one does less."""
+        return self.of_size + worth * self.of_cut * min(1, self.of_cut / first if first else 1) ** _COMPOUNDING
 
 
 class Mixer:
@@ -165,7 +167,7 @@ class Mixer:
         if options and not options[0].blocks and not sizes and options[0] is min(options, key=lambda each: each.of_cut):
             return self._described(pruner.prune(request), options[0], request, {})
         best: tuple[_Option, PruneResult] | None = None
-        worth = 1.0
+        worth, first = 1.0, 0.0
         while True:
             least = min(tried.values(), default=math.inf)
             while sizes and (tried or not options):  # down to where the size alone is enough, or does too much harm
@@ -173,9 +175,9 @@ class Mixer:
                 if self._size_harms[size] > least or any(not each.of_cut and not each.blocks for each in found):
                     sizes.clear()
             left = options if len(tried) < _MOST_TRIED else [each for each in options if not each.of_cut]
-            if not (hopeful := [each for each in left if each.harm(worth) < _WORTH_TRYING * least]):
+            if not (hopeful := [each for each in left if each.harm(worth, first) < _WORTH_TRYING * least]):
                 break
-            option = min(hopeful, key=lambda each: each.harm(worth) if tried or each.size or each.blocks else -1)
+            option = min(hopeful, key=lambda each: each.harm(worth, first) if tried or each.size or each.blocks else -1)
             options.remove(option)
             if option.blocks and tried:  # the harms of blocks can add up to far more than their sum
                 together = self._harm(cut(self._fast, without(option.blocks), share=True), None)
@@ -189,7 +191,9 @@ class Mixer:
                 if not best or harm < tried[best[0]] * (_CLEARLY if option.size and not best[0].size else 1):
                     best = option, result
                 if option.of_cut:  # after the first, a mix can only show that predictions are too hopeful
-                    worth = max(worth * (len(tried) > 1), (harm - option.of_size) / option.of_cut)
+                    first = first or option.of_cut
+                    predicted = replace(option, of_size=0).harm(1, first)
+                    worth = max(worth * (len(tried) > 1), (harm - option.of_size) / predicted)
         if best is None:  # the deepest mix either fits after all, or says how far it gets
             deepest = _Option(
                 min(self._sizes, default=None) if faster else None, tuple(self._open_blocks(request, ways)), 0, 0

@@ -37,6 +37,7 @@ _MOST_GRADIENT = 10.0
 _MEMORIES, _MOST_MOMENTUM = 20, 0.3  # how often in a stage BatchNorm's running statistics are renewed
 STEADY_STEPS = 200  # from here on, that leaves the usual momentum as it is
 _LARGE, _DENSE = 96 * 96, 250  # pixels; MACs for each value that a layer gives
+_TAUGHT = 0.9  # the teacher's share of the loss, from which bfloat16 has been shown to do no harm
 _HELD = (int, float, torch.Tensor)
 
 
@@ -80,7 +81,7 @@ class Stepper:
         self.optimisers = optimisers_for(model, schedule)
         self.wrapped = DistributedDataParallel(model, find_unused_parameters=True) if team.size > 1 else model
         self._half = half_type(example.device)
-        if example.is_cpu and teacher and schedule.distill == 1 and _gains_by_bfloat16(model, example):
+        if example.is_cpu and teacher and float(schedule.distill) >= _TAUGHT and _gains_by_bfloat16(model, example):
             self._half = torch.bfloat16
         self._scaler = torch.GradScaler(example.device.type, enabled=self._half == torch.float16)
         self._parameters, self.passes = list(model.parameters()), Replayed(self._differentiate, self._numbers)

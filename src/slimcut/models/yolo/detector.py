@@ -1,6 +1,7 @@
 """An Ultralytics model as an ordinary module: it keeps no cache, and gives only tensors that a user needs."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class Detector(nn.Module):
                 last if at == -1 else saved[at % number] for at in ([source] if isinstance(source, int) else source)
             ]
             last = (
-                self._decoded(given)
+                self._decoded(given, images.dtype)
                 if layer is self.model[-1]
                 else layer(given[0] if isinstance(source, int) else given)
             )
@@ -44,22 +45,18 @@ class Detector(nn.Module):
         """The feature maps that the head reads."""
         return [f"model.{at % (len(self.model) - 1)}" for at in self.sources[-1]]
 
-    def _decoded(self, maps: Sequence[torch.Tensor]) -> list[Any]:
-        head = self.model[-1]
-        own, twins = dict(vars(head)), getattr(head, "one2one_cv2", None) is not None
-        plain = not self.training and not twins
-        vars(head).update(training=False, export=plain, stride=self.strides, shape=None, _end2end=False)
+    def _decoded(self, maps: Sequence[torch.Tensor], dtype: torch.dtype) -> list[Any]:
+        """Under autocast, places are still worked out in `dtype`: in bfloat16 they would be pixels off."""
+        head, device = self.model[-1], maps[0].device.type
+        own = dict(vars(head))
+        vars(head).update(training=True, export=True, stride=self.strides, shape=None, _end2end=False)
         try:
-            result = head(maps)
-            raw: Any = None if plain else result[1]
-            decoded = result if plain else result[0]
-            outputs = list(decoded) if isinstance(decoded, tuple) else [decoded]
-            if twins:
-                outputs.append(head._inference(raw["one2one"]))
-            if self.training:
-                heads = [raw["one2many"], raw["one2one"]] if twins else [raw]
-                outputs.append([{key: each for key, each in one.items() if key != "feats"} for one in heads])
-            return outputs
+            raw = head(maps)
+            heads = [raw["one2many"], raw["one2one"]] if "one2one" in raw else [raw]
+            heads = [{key: each.to(dtype) for key, each in one.items() if key != "feats"} for one in heads]
+            with torch.autocast(device, enabled=False) if torch.is_autocast_enabled(device) else nullcontext():
+                first, *second = [head._inference({**one, "feats": [each.to(dtype) for each in maps]}) for one in heads]
         finally:
             vars(head).clear()
             vars(head).update(own)
+        return [first, *([heads[0]["proto"]] if "proto" in heads[0] else []), *second, *[heads] * self.training]

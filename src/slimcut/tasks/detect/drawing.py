@@ -41,6 +41,7 @@ def drawn(pixels: torch.Tensor, objects: dict[str, Any], names: Sequence[str]) -
         name = names[label] if names[label].isascii() and names[label].isprintable() else f"#{label}"  # for the font
         text = name + (f" {objects['conf'][at]:.0%}" if "conf" in objects else "")
         left, top = (max(0, min(each)) for each in zip(*corners, strict=True))
+        top = max(0, top - 6 * width - 2)  # above it, so as not to hide a small object
         pen.rectangle(pen.textbbox((left, top), text, font), colour)
         pen.text((left, top), text, "black", font)
     return picture
