@@ -1,6 +1,6 @@
 """Torch-Pruning on a trained model with no training: three criteria, each with BatchNorm recalibration.
 
-python -m benchmarks.rival MODEL DATA macs|params SHARE_LEFT... [--weights FILE] [--best-only]
+python -m benchmarks.rival MODEL DATA macs|params SHARE_LEFT... [--weights FILE] [--image-size N] [--best-only]
 
 Each criterion is tried with global and with per-layer ranking, and under LayerNorm also with the trunk left whole.
 The one that does best in a short trial on held-out training images is recalibrated in full and scored.
@@ -8,7 +8,6 @@ The one that does best in a short trial on held-out training images is recalibra
 
 import argparse
 import copy
-from itertools import islice
 from pathlib import Path
 
 import timm
@@ -17,9 +16,9 @@ import torch_pruning
 from torch import nn
 
 from slimcut.card import card_of, example_for
-from slimcut.data.batches import Batches
+from slimcut.data.batches import batches_of
 from slimcut.deploy.measure import torch_timings
-from slimcut.graph.state import has_layer_norms
+from slimcut.graph.state import has_layer_norms, modes
 from slimcut.loading import ModelOptions
 from slimcut.models.cifar_resnet import CifarResNet
 from slimcut.models.heads import find_heads
@@ -37,8 +36,10 @@ BATCH, CALIBRATION, GRADIENTS, TRIAL = 32, 1024, 256, 128
 
 
 class Contest:
-    def __init__(self, name: str, weights: Path | None, data: str) -> None:
-        options = ModelOptions(name, pretrained=weights is None and not name.endswith(".safetensors"), weights=weights)
+    def __init__(self, name: str, weights: Path | None, data: str, size: int | None = None) -> None:
+        options = ModelOptions(
+            name, pretrained=weights is None and not Path(name).is_file(), weights=weights, image_size=size
+        )
         matched = open_with_data(options, DataOptions(data))
         assert not matched.new_head, "the model has no head for these classes"
         self.model, dataset = matched.model, matched.dataset
@@ -47,24 +48,34 @@ class Contest:
         torch.manual_seed(0)
         training, held_out = dataset.for_training()
         self.calibration, self.held_out = (
-            list(Batches(images.subset(torch.randperm(len(images))[:count]), card).shuffled(BATCH))
+            list(batches_of(images.subset(torch.randperm(len(images))[:count]), card).shuffled(BATCH))
             for images, count in ((training, CALIBRATION), (held_out, TRIAL))
         )
-        self.reported = Batches(dataset.reported[1], card)
-        self.task = matched.task.fitted(Batches(training.subset(training.draw(CALIBRATION)), card))
+        self.reported = batches_of(dataset.reported[1], card)
+        self.task = matched.task.fitted(batches_of(training.subset(training.draw(CALIBRATION)), card))
         self.ignored = find_heads(self.model, self.example)
         if isinstance(self.model, CifarResNet):  # it cannot cut through the zero-padded shortcuts
             self.ignored += ["conv1", *(name for name, _ in self.model.named_modules() if name.endswith("conv2"))]
-        for images, labels in islice(self.calibration, GRADIENTS // BATCH):
-            for some, their_labels in zip(images.split(8), labels.split(8), strict=True):
-                self.task.loss(self.model(some), their_labels).backward()
+        if card.detector:  # it crashes unless the layer whose output a C2f splits is left whole
+            self.ignored += [f"{name}.cv1.conv" for name, each in self.model.named_modules() if hasattr(each, "c")]
+            self.ignored += [
+                name
+                for name, each in self.model.named_modules()
+                if isinstance(each, nn.Conv2d) and each.bias is not None
+            ]
+        for images, labels in batches_of(training.subset(training.draw(GRADIENTS)), card).shuffled(8):
+            self.loss(self.model, images, labels).backward()
+
+    def loss(self, model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+        with modes(model, train=bool(card_of(model).detector)):
+            return self.task.loss(self.task.read(model(images), images, None), labels)
 
     def cut(self, criterion: str, ratio: float, scope: str, round_to: int | None) -> nn.Module:
         model = copy.deepcopy(self.model)
         attentions = [each for each in model.modules() if isinstance(each, timm.layers.Attention)]
         trunk = [name for name, _ in model.named_modules() if name.endswith(".fc2") and "inner" in scope]
         for new, old in zip(model.parameters(), self.model.parameters(), strict=True):
-            new.grad = old.grad.clone()
+            new.grad = None if old.grad is None else old.grad.clone()
         torch_pruning.pruner.BasePruner(
             model,
             self.example if attentions else self.example[..., :64, :64],
@@ -106,7 +117,7 @@ class Contest:
     def trial_loss(self, model: nn.Module) -> float:
         model = self.recalibrated(model, TRIAL)
         with torch.no_grad():
-            return sum(self.task.loss(model(images), labels).item() for images, labels in self.held_out)
+            return sum(self.loss(model, images, labels).item() for images, labels in self.held_out)
 
 
 if __name__ == "__main__":
@@ -116,9 +127,10 @@ if __name__ == "__main__":
     parser.add_argument("metric", choices=("macs", "params"))
     parser.add_argument("left", type=float, nargs="+")
     parser.add_argument("--weights", type=Path)
+    parser.add_argument("--image-size", type=int)
     parser.add_argument("--best-only", action="store_true", help="let the trial choose the criterion too")
     given = parser.parse_args()
-    contest = Contest(given.model, given.weights, given.data)
+    contest = Contest(given.model, given.weights, given.data, given.image_size)
     plain = not has_layer_norms(contest.model)
     scopes = ("global", "layer", *(() if plain else ("global, inner", "layer, inner")))
     names = list(CRITERIA)[not plain :]

@@ -27,9 +27,13 @@ _HELD_OUT = 1 / 9
 _BATCH, _BATCH_VALUES = 64, 1_300_000  # small enough for a backward pass
 
 
-def default_samples(example: Any) -> int:
-    """1,024 colour images of 224 px. Smaller ones have fewer positions to learn from, and cost less."""
-    return min(2048, max(64, 1024 * 3 * 224**2 // _values(example)))
+def default_samples(example: Any, distance: Distance | None = None) -> int:
+    """1,024 colour images of 224 px. Smaller ones have fewer positions to learn from, and cost less.
+
+    If only a few places of each count, a larger image tells little more, so it takes more of those.
+    """
+    usual = min(2048, max(64, 1024 * 3 * 224**2 // _values(example)))
+    return max(usual, min(1024, 3 * usual)) if distance and distance.is_sparse else usual
 
 
 def _values(example: Any) -> int:
@@ -59,7 +63,7 @@ class Calibration:
         if samples is not None and not (isinstance(samples, int) and samples >= 1):
             raise SlimcutError(f"The number of calibration samples is a whole number from 1 up, not {samples!r}.")
         self._data, self._example = _shuffled(data), example
-        self.samples = samples = samples or default_samples(example)
+        self.samples = samples = samples or default_samples(example, distance)
         self._rest: Iterator[Any] | None = self._batches()
         values = _values(example)
         wanted = max(2, min(_MOST_HELD, _MOST_HELD_VALUES // values, round(samples / (1 - _HELD_OUT))))
@@ -116,12 +120,19 @@ class Calibration:
     ) -> list[torch.Tensor]:
         return watch(model, batch, intercept, gradients, half=self._half)
 
+    def _beyond(self) -> Iterator[Any]:
+        rest, self._rest = self._rest or islice(self._batches(), self._drawn, None), None
+        return chain(self._surplus, rest)
+
+    def beyond(self, size: int) -> Iterator[Any]:
+        """The samples that are not held, as long as the data can be read again for the refit."""
+        return iter(()) if isinstance(self._data, Iterator) else joined(self._beyond(), size)
+
     def stream(self, size: int) -> Iterator[Any]:
         """All the calibration samples, in batches of about `size`. A second call reads the data again."""
-        rest, self._rest = self._rest or islice(self._batches(), self._drawn, None), None
         generator = torch.Generator().manual_seed(0)
         others = (_other_view(batch, generator) for _ in range(self.views - 1) for batch in self.head)
-        return joined(chain(others, take(chain(self.head, self._surplus, rest), self.samples)), size)
+        return joined(chain(others, take(chain(self.head, self._beyond()), self.samples)), size)
 
     @property
     def views(self) -> int:

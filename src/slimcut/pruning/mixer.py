@@ -39,7 +39,6 @@ _MENDED = 0.65  # the share of a removed block's harm that is left after a refit
 _BEST_MENDED = 0.25  # and at the very least
 _BLOCK_SAMPLES, _FEWEST_SAMPLES = 0.25, 16  # of the calibration samples, shared among all blocks; for each
 _TIME_EXPONENT = 0.9  # time falls more slowly than the MACs do
-_COMPOUNDING = 0.5
 _CLEARLY = 0.9  # a smaller input must win by this, since its harm is the least certain
 _WORTH_TRYING = 0.97  # of the least harm so far
 
@@ -55,7 +54,7 @@ class _Option:
 
     def harm(self, worth: float, first: float) -> float:
         """`first` is the prediction for the first cut that was tried. Errors compound, so a lighter one does less."""
-        return self.of_size + worth * self.of_cut * min(1, self.of_cut / first if first else 1) ** _COMPOUNDING
+        return self.of_size + worth * self.of_cut * min(1, self.of_cut / first if first else 1)
 
 
 class Mixer:

@@ -7,6 +7,7 @@ covariances 81 times the size.
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -22,7 +23,7 @@ from slimcut.graph.layout import fast_copy
 from slimcut.graph.state import stored_tensors
 from slimcut.graph.trace import Op
 from slimcut.progress import tracked
-from slimcut.pruning.calibration import Calibration, joined
+from slimcut.pruning.calibration import Calibration, joined, take
 from slimcut.pruning.linear.moments import Moments
 from slimcut.pruning.linear.unfolding import (
     MOST_COLUMNS,
@@ -94,7 +95,10 @@ def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, c
         for name, consumer in tracked(consumers.items(), "trial cuts")
         if consumer.matrix.shape[1] <= MOST_COLUMNS
     }
-    found, scores = measure_sensitivities(model, graph, trials, tracked(second, "sensitivities"), calibration)
+    others: Iterable[Any] = tracked(second, "sensitivities")
+    if calibration.distance.is_sparse:  # the few images that are held would not show every class
+        others = chain(others, take(calibration.beyond(batch_size(first[0])), calibration.samples // 3))
+    found, scores = measure_sensitivities(model, graph, trials, others, calibration)
     _weigh(consumers, trials, found)
     for channels, places in tracked(_families(consumers, graph), "ranking"):
         readers = [_reader(consumers[name], part, channels) for name, part in places]

@@ -10,7 +10,7 @@ from slimcut.pruning.distance import Distance, Outputs, nudged, relative_change
 from slimcut.yolo import Head
 
 _FAINT = 0.03  # a probability under which changes count less and less, or empty anchors would outweigh the objects
-_ANCHORS = 30  # about as many as see an object in one image
+_SCALE = 180  # with which a distance costs about as many points of mAP as it does of a classifier's accuracy
 _PLACE, _EXTRA = 12.0, 4.0  # for a move by the box's own size; for mask coefficients and angles
 _SURE, _MOST, _OVERLAP = 0.25, 50, 0.7  # which of the original's objects stand for labels, and Ultralytics' NMS
 _SHIFT = 3 / 320  # of the side
@@ -47,7 +47,7 @@ class DetectionDistance(Distance):
             parts.append(_EXTRA * seen * change[:, end:] / (old[:, end:].norm(dim=1, keepdim=True) + 1e-6))
         else:
             parts.append(_EXTRA * seen * change[:, end:])
-        return torch.cat(parts, 1).flatten() / math.sqrt(_ANCHORS)
+        return torch.cat(parts, 1).flatten() / math.sqrt(_SCALE)
 
     def follows(self, original: Sequence[int], smaller: Sequence[int]) -> bool:
         return tuple(original[:2]) == tuple(smaller[:2])

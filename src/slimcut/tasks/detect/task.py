@@ -28,7 +28,7 @@ _METRICS = {"segment": "mask mAP50-95", "pose": "pose mAP50-95"}
 _LOSSES = {"detect": "v8DetectionLoss", "segment": "v8SegmentationLoss", "pose": "v8PoseLoss", "obb": "v8OBBLoss"}
 _RAREST = 1e-3  # of the objects. In the mean every class counts alike, but one that is rarer counts no more
 _SHOWN, _MOST_SHOWN = 0.25, 300  # the least probability, as in Ultralytics' predictions
-_IMITATION = 5.0  # which makes it about as large as the detection loss
+_IMITATION = 30.0  # which makes it about as large as the detection loss
 
 
 @dataclass(frozen=True)
