@@ -17,7 +17,7 @@ from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.linear.unfolding import Emphasis
 from slimcut.pruning.score.taps import Tap
 
-_EVEN = 0.3  # the share of the places that are spread evenly
+_EVEN = 0.1  # the share of the places that are spread evenly
 
 
 class Focus:

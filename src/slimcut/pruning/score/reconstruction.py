@@ -105,6 +105,9 @@ def reconstruction_errors(model: nn.Module, example: Any, graph: ChannelGraph, c
         scores[channels] += removal_errors(readers).numpy()
     for name in reads.keys() - consumers.keys():
         scores[reads[name]] = np.inf
+    # A detector's cheapest channels lie in a few layers of its head, whose errors compound as they get narrow.
+    for group in graph.groups if calibration.distance.is_sparse else ():
+        scores[group.ids[scores[group.ids].argsort()]] /= np.linspace(1, 0, len(group.ids), endpoint=False)
     return scores
 
 

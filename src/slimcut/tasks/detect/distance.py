@@ -9,9 +9,9 @@ import torch
 from slimcut.pruning.distance import Distance, Outputs, nudged, relative_change
 from slimcut.yolo import Head
 
-_FAINT = 0.03  # a probability under which changes count less and less, or empty anchors would outweigh the objects
+_FAINT = 0.01  # a probability under which changes count less and less, or empty anchors would outweigh the objects
 _SCALE = 180  # with which a distance costs about as many points of mAP as it does of a classifier's accuracy
-_PLACE, _EXTRA = 12.0, 4.0  # for a move by the box's own size; for mask coefficients and angles
+_PLACE, _EXTRA = 8.0, 3.0  # for a move by the box's own size; for mask coefficients and angles
 _SURE, _MOST, _OVERLAP = 0.25, 50, 0.7  # which of the original's objects stand for labels, and Ultralytics' NMS
 _SHIFT = 3 / 320  # of the side
 
