@@ -177,7 +177,7 @@ def refit(
                 fits[visit.call.key].solve(visit, value)
 
     maps = (value for op in whole.ops for value in op.outputs if not value.name)
-    largest = max(math.prod(value.shape) for value in maps)
+    largest = max(math.prod(value.shape) for value in maps) * (1 + calibration.distance.is_sparse)  # beside a Focus
     noted = sum(counts[key] * fit.outputs for key, fit in fits.items())
     size = max(1, min(_BATCH, _BATCH_VALUES * batch_size(example) // largest, _NOTED_VALUES // (noted or 1)))
     views, memory = calibration.views, next(student.parameters()).new_empty(2 * size * noted, dtype=torch.float32)
