@@ -11,8 +11,8 @@ from PIL import Image
 
 from slimcut.errors import SlimcutError, first_line
 
-# Read once, at its import: no analytics, no look-ups or downloads, no pip, and no banner.
-_QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_VERBOSE": "0"}
+# Read once, at its import: no analytics, no look-ups or downloads, no pip, no banner, and no part in torchrun's team.
+_QUIET = {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "0", "YOLO_VERBOSE": "0", "WORLD_SIZE": "1"}
 
 _Count = Annotated[int, msgspec.Meta(ge=1, le=4096)]
 

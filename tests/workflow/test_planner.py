@@ -55,6 +55,14 @@ def test_a_short_clock_calibrates_on_fewer_images_unless_their_number_is_given()
     assert plan_for("2m", {**HALF, "calibration": 2048}, epoch=600).calibration == 2048
 
 
+def test_time_buys_more_views_of_images_that_are_too_few_to_train_on():
+    few = {"training": 900, "calibration": 900, "epoch": 40}
+    cases = ("0", True), ("15m", False), ("6m", True), ("60m", True)
+    assert [
+        plan_for(time, HALF, taught_alone=alone, **few).stages[-2 - (time != "0")].views for time, alone in cases
+    ] == [1, 1, 4, 6]
+
+
 def test_a_dry_run_prints_the_stages_that_the_run_then_has_and_writes_nothing(cli, trained_file, folders, tmp_path):
     command = (
         "run",

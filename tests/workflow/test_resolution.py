@@ -14,6 +14,7 @@ import slimcut
 from slimcut.card import Card, card_of
 from slimcut.data.pixels import fitted
 from slimcut.pruning.select.sizes import smaller_sizes
+from slimcut.training.distillation import Teacher
 from tests.conftest import ROOT, fail_after
 from tests.shapes import HEIGHT, VOID, WIDTH, write_masks
 
@@ -137,3 +138,16 @@ def test_python_shrinks_an_input_only_if_asked_and_only_if_the_model_runs(colour
     fixed = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16 * 900, 3))
     result = slimcut.prune(fixed, images[:1], max_macs="60%", data=images, cut="channels,resolution")
     assert result.example.shape[2:] == (32, 32)
+
+
+def test_the_teacher_sees_the_pixels_that_its_student_has_lost(cli, colours, tmp_path, monkeypatch):
+    sides, real = set(), Teacher.compare
+
+    def compare(teacher, images, forward, activation):
+        return real(
+            teacher, images, lambda given: sides.add((images.shape[3], given.shape[3])) or forward(given), activation
+        )
+
+    monkeypatch.setattr(Teacher, "compare", compare)
+    cli("run", *colours, "--max-macs", "30%", "--epochs", 0, "--finetune-epochs", 1, "--out", tmp_path)
+    assert sides == {(32, 16)}

@@ -66,6 +66,8 @@ def boxes_for(card: Card, data: DataOptions, whole: Sequence[str] = ()) -> tuple
     in_whole = [0] * len(theirs) if head.training.single_cls else _ids(theirs, whole, file)
     kept = list(range(len(own))) if own == whole else _places(whole, own)
     new = [-1 if each < 0 else kept[each] for each in in_whole]
+    if 0 < (spare := len(set(range(len(own))) - set(new))) < len(own):
+        log.warning(f"{file} lacks {spare} of the model's classes. To spend nothing on those, give --classes.")
     dataset = relabelled(boxes.dataset, own, new)
     if not any(each.classes for each in dataset.reported[1].objects or ()):
         raise SlimcutError(f"No val image of {file} shows {', '.join(own[:8])}, so there is nothing to measure.")
