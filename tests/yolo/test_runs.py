@@ -1,6 +1,7 @@
 import csv
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -177,3 +178,18 @@ def test_the_second_head_of_v10_is_mended_too(tiny, tmp_path):
         wanted, mended, plain = (each(images)[1][:, 4:] for each in (model, result.model, result.unrecovered))
     assert (mended - wanted).norm() < 0.8 * (plain - wanted).norm()
     assert len(open_in_ultralytics(tmp_path / "model.pt").predict(images[:1].clamp(0, 1), nms=False, conf=0.001)[0])
+
+
+def test_the_search_for_a_drop_counts_points_of_map(cli, own, tmp_path):
+    options = "--max-drop", 40, "--calibration", 16, "--cut", "channels", "--out", tmp_path / "out", "--json"
+    (own / "data.yaml").write_text(
+        (own / "data.yaml").read_text("utf-8").replace("val: images/val", "val: [images/val, images/more]"), "utf-8"
+    )
+    for part in ("images", "labels"):
+        (own / part / "more").mkdir()
+    for image in (own / "images/val").iterdir():
+        Image.open(image).save(own / "images/more" / image.name, quality=95)
+        shutil.copy(own / "labels/val" / f"{image.stem}.txt", own / "labels/more")
+    result = cli("prune", own / "best.pt", "--data", own, *options).json
+    assert result["max_drop"]["drop"] <= result["max_drop"]["bound"] <= 40
+    assert result["after"]["params"] < result["before"]["params"]

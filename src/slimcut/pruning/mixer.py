@@ -53,7 +53,7 @@ class _Option:
     of_cut: float  # predicted
 
     def harm(self, worth: float, first: float) -> float:
-        """`first` is the prediction for the first cut that was tried. Errors compound, so a lighter one does less."""
+        """Given the `first` prediction that was tried, harm grows as the square up to there, as a detector's does."""
         return self.of_size + worth * self.of_cut * min(1, self.of_cut / first if first else 1)
 
 
@@ -190,7 +190,7 @@ class Mixer:
                 if not best or harm < tried[best[0]] * (_CLEARLY if option.size and not best[0].size else 1):
                     best = option, result
                 if option.of_cut:  # after the first, a mix can only show that predictions are too hopeful
-                    first = first or option.of_cut
+                    first = first or option.of_cut * pruner.calibration.distance.is_sparse
                     predicted = replace(option, of_size=0).harm(1, first)
                     worth = max(worth * (len(tried) > 1), (harm - option.of_size) / predicted)
         if best is None:  # the deepest mix either fits after all, or says how far it gets
