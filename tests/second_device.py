@@ -28,12 +28,12 @@ class SecondDevice(TorchFunctionMode):
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        tensors = _tensors((args, kwargs))
+        tensors = _tensors(args[:1] if name == "__deepcopy__" else (args, kwargs))  # whose memo holds any tensors
         there = any(map(is_there, tensors))
         if name == "__get__" and there and (key := getattr(func.__self__, "__name__", "")) in ("device", "is_cpu"):
             return DEVICE if key == "device" else False
         target = next((each for each in (*args, kwargs.get("device")) if isinstance(each, torch.device)), None)
-        if name in ("to", "cpu"):
+        if name in ("to", "cpu", "type_as"):
             leaves = name == "cpu" or "cpu" in (each for each in args if isinstance(each, str))
             there = not leaves and (target == DEVICE if target else is_there(tensors[-1]))
             result = func(*args, **kwargs)

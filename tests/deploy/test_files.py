@@ -138,7 +138,7 @@ def test_a_damaged_file_gives_an_error_never_a_model(saved):
 
 def test_a_newer_version_says_to_upgrade(saved):
     save_file(load_file(saved), newer := saved.with_name("new"), {"slimcut": json.dumps({"format_version": 8})})
-    with pytest.raises(slimcut.SlimcutError, match=r"version 7.*Upgrade"):
+    with pytest.raises(slimcut.SlimcutError, match=r"version 8.*Upgrade"):
         slimcut.load(newer)
 
 

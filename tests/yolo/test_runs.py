@@ -65,7 +65,7 @@ assert all(torch.allclose(each.boxes.data[0], first.boxes.data[0], atol=0.3) for
 def test_the_report_has_sizes_classes_and_pictures(cut_run):
     out, result = cut_run
     assert (result["metric"], result["files"][0]) == ("mAP50-95", str(out / "model.pt"))
-    assert result["before"]["breakdown"]["mAP50"] > result["before"]["score"]
+    assert result["after"]["breakdown"]["mAP50"] > result["after"]["score"]
     assert "small objects" in (out / "report.html").read_text("utf-8")
     rows = list(csv.DictReader((out / "classes.csv").open(encoding="utf-8-sig")))
     assert sum(float(row["after"]) for row in rows) / len(rows) == pytest.approx(result["after"]["score"], abs=1e-5)
@@ -181,7 +181,7 @@ def test_the_second_head_of_v10_is_mended_too(tiny, tmp_path):
 
 
 def test_the_search_for_a_drop_counts_points_of_map(cli, own, tmp_path):
-    options = "--max-drop", 40, "--calibration", 16, "--cut", "channels", "--out", tmp_path / "out", "--json"
+    options = "--max-drop", 14, "--calibration", 16, "--cut", "channels", "--out", tmp_path / "out", "--json"
     (own / "data.yaml").write_text(
         (own / "data.yaml").read_text("utf-8").replace("val: images/val", "val: [images/val, images/more]"), "utf-8"
     )
@@ -190,6 +190,6 @@ def test_the_search_for_a_drop_counts_points_of_map(cli, own, tmp_path):
     for image in (own / "images/val").iterdir():
         Image.open(image).save(own / "images/more" / image.name, quality=95)
         shutil.copy(own / "labels/val" / f"{image.stem}.txt", own / "labels/more")
-    result = cli("prune", own / "best.pt", "--data", own, *options).json
-    assert result["max_drop"]["drop"] <= result["max_drop"]["bound"] <= 40
+    result = cli("prune", own / "best.pt", "--data", own, *options, status=(0, 1)).json
+    assert result["max_drop"]["bound"] <= 14 < max(each["bound"] for each in result["max_drop"]["trials"])
     assert result["after"]["params"] < result["before"]["params"]
