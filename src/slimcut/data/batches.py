@@ -122,6 +122,14 @@ class Batches:
     def steps(self, batch_size: int) -> int:
         return max(1, len(self) // batch_size)
 
+    def _epoch(
+        self, batch_size: int, seed: int | None, skip: int, part: tuple[int, int]
+    ) -> tuple[list[torch.Tensor], torch.Generator | None]:
+        """The positions in that part of each batch, and the generator to go on drawing from."""
+        generator = None if seed is None else torch.Generator().manual_seed(seed)
+        batches = torch.randperm(len(self), generator=generator).split(batch_size)[skip : self.steps(batch_size)]
+        return [each.tensor_split(part[1])[part[0]] for each in batches], generator
+
     def shuffled(
         self,
         batch_size: int,
@@ -140,13 +148,11 @@ class Batches:
         A `seed` fixes the order and each image's augmentation, whichever batches are skipped, and whichever `part` of
         each batch, as (number, count), is asked for.
         """
-        generator, count = None if seed is None else torch.Generator().manual_seed(seed), len(self)
-        batches = torch.randperm(count, generator=generator).split(batch_size)[skip : self.steps(batch_size)]
+        (parts, generator), count = self._epoch(batch_size, seed, skip, part), len(self)
         moves = random_moves(torch.as_tensor(shift).expand(count), self.card.shape, generator).to(self.device)
         mirrored = ((torch.rand(count, generator=generator) < 0.5) & flip).to(self.device)
         draws = (2 * torch.rand(count, 5, generator=generator) - 1).to(self.device)
         seeds = torch.randint(2**31, (count,), generator=generator)
-        parts = [each.tensor_split(part[1])[part[0]] for each in batches]
         # A GPU waits for each list of indices that it is sent, so it prepares many batches at once.
         many = self.device.type != "cpu" and self._pixels is not None and not self._prepare
         size = max(1, many * _PREPARED_PIXELS // (batch_size * math.prod(self.card.shape)))

@@ -19,7 +19,7 @@ from slimcut.data.box_labels import Objects
 from slimcut.data.images import DECODERS, Images
 from slimcut.data.pixels import sides
 from slimcut.progress import tracked
-from slimcut.yolo import ultralytics
+from slimcut.yolo import Head, ultralytics
 
 _VALIDATED, _MARGIN = 16, 0.5  # the batch of Ultralytics' validator, and the strides of padding that it adds
 _MOST_FOUND = 300  # objects in an image, unless one has more labels
@@ -51,8 +51,8 @@ class Truth:
         return {key: each.to(device) if torch.is_tensor(each) and key != "img" else each for key, each in batch.items()}
 
 
-def _label(file: str, objects: Objects, card: Card) -> Sample:
-    head, numbers = card.head, objects.numbers
+def _label(file: str, objects: Objects, head: Head) -> Sample:
+    numbers = objects.numbers
     outlines = [each.reshape(-1, 2) for each in numbers if len(each) > 4 and head.kind != "pose"]
     spans = (np.append((each.min(0) + each.max(0)) / 2, each.max(0) - each.min(0)) for each in outlines)
     boxes = [each[:4] if len(each) == 4 or head.kind == "pose" else next(spans) for each in numbers]
@@ -78,7 +78,7 @@ class _Source(ultralytics("data.dataset").YOLODataset):  # type: ignore[misc]
     def __init__(self, images: Images, card: Card) -> None:
         files, head = list(map(str, images.pictures)), card.head
         objects = images.objects or [Objects()] * len(files)
-        self._labels, self._room = [_label(*pair, card) for pair in zip(files, objects, strict=True)], MEMORY_LIMIT
+        self._labels, self._room = [_label(*pair, head) for pair in zip(files, objects, strict=True)], MEMORY_LIMIT
         data = {
             "channels": len(card.mean or ()),
             "kpt_shape": head.kpt_shape or (0, 0),
@@ -196,10 +196,9 @@ class BoxBatches(Batches):
         part: tuple[int, int] = (0, 1),
     ) -> Iterator[Any]:
         """With any `zoom`, each image is a mosaic of four."""
-        generator, head = None if seed is None else torch.Generator().manual_seed(seed), self.card.head
-        batches = torch.randperm(len(self), generator=generator).split(batch_size)[skip : self.steps(batch_size)]
+        (parts, generator), head = self._epoch(batch_size, seed, skip, part), self.card.head
         seeds = torch.randint(2**31, (len(self),), generator=generator).tolist()
-        keys = [[(at, seeds[at]) for at in each.tensor_split(part[1])[part[0]].tolist()] for each in batches]
+        keys = [[(at, seeds[at]) for at in each.tolist()] for each in parts]
         source = self._source.augmented(
             self._rows.tolist(),
             self.card.shape,

@@ -16,14 +16,14 @@ from slimcut.card import MAKER, Card
 from slimcut.data.box_labels import Objects, label_file, read_objects
 from slimcut.data.dataset import Dataset
 from slimcut.data.folders import image_files
-from slimcut.data.images import Images
+from slimcut.data.images import Images, first_few
 from slimcut.data.pixels import sides
 from slimcut.errors import SlimcutError, first_line
 from slimcut.progress import log, tracked
 from slimcut.yolo import ultralytics
 
 MARK = f"# Written by {MAKER}"
-_MOST_BYTES, _MOST_CLASSES, _NAMED = 5_000_000, 100_000, 10
+_MOST_BYTES, _MOST_CLASSES = 5_000_000, 100_000
 
 _Name = str | int | float | bool
 _Places = str | list[str] | None
@@ -85,8 +85,7 @@ def read_boxes(file: Path, kind: str) -> Boxes:
             raise SlimcutError(f"No {split} image of {file} has a label. Those of {files[0]} would be in {labels[0]}.")
         splits[split] = Images(files, torch.zeros(len(files), dtype=torch.long), classed=False, objects=objects)
     if problems:
-        more = [f"and {len(problems) - _NAMED:,} more"] * (len(problems) > _NAMED)
-        raise SlimcutError("\n  ".join(["Some label files are wrong. Mend them:", *problems[:_NAMED], *more]))
+        raise SlimcutError(first_few("Some label files are wrong. Mend them:", problems))
     # Its validator pads a batch to that batch's own shape, so the score depends on which images go together.
     ratios = np.array([height / width for width, height in (sides(each) or (1, 1) for each in splits["val"].pictures)])
     reported = splits["val"].subset(torch.from_numpy(ratios.argsort()))

@@ -23,13 +23,17 @@ _CHUNK = 256
 DECODERS = ThreadPoolExecutor(min(16, os.cpu_count() or 1), "slimcut-decode")  # Pillow releases the GIL
 
 
+def first_few(heading: str, problems: Sequence[str]) -> str:
+    more = [f"and {len(problems) - _NAMED:,} more"] * (len(problems) > _NAMED)
+    return "\n  ".join([heading, *problems[:_NAMED], *more])
+
+
 class UnreadableImagesError(SlimcutError):
     def __init__(self, problems: Sequence[str]) -> None:
         """Each problem is a path and its cause."""
         self.problems = problems
         count = f"{len(problems):,} image{'s' * (len(problems) > 1)}"
-        more = [f"and {len(problems) - _NAMED:,} more"] * (len(problems) > _NAMED)
-        super().__init__("\n  ".join([f"Cannot read {count}. Mend or remove:", *problems[:_NAMED], *more]))
+        super().__init__(first_few(f"Cannot read {count}. Mend or remove:", problems))
 
 
 @dataclass(frozen=True)

@@ -311,8 +311,8 @@ def _obstacles(graph: ChannelGraph) -> str:
 
 def _decodes(pin: Pin, graph: ChannelGraph) -> bool:
     """Whether it is a softmax in a module that only sums its bins, as a detector's does for a distance."""
-    widths = [len(ids) for name, ids in graph.layers.items() if pin.module and within(name, pin.module)]
-    return pin.operation == "_softmax" and widths == [1]
+    widths = (len(ids) for name, ids in graph.layers.items() if pin.module and within(name, pin.module))
+    return pin.operation == "_softmax" and list(widths) == [1]
 
 
 def _why_nothing(graph: ChannelGraph, gates: Scores, request: Request) -> str:

@@ -37,7 +37,7 @@ _MOST_GRADIENT = 10.0
 _MEMORIES, _MOST_MOMENTUM = 20, 0.3  # how often in a stage BatchNorm's running statistics are renewed
 STEADY_STEPS = 200  # from here on, that leaves the usual momentum as it is
 _LARGE, _DENSE = 96 * 96, 250  # pixels; MACs for each value that a layer gives
-_TAUGHT = 0.9  # the teacher's share of the loss, from which bfloat16 has been shown to do no harm
+_TAUGHT = 0.9  # the teacher's share of the loss, from which a CPU may train in bfloat16
 _HELD = (int, float, torch.Tensor)
 
 

@@ -16,7 +16,7 @@ from slimcut.models.weights import require_finite
 from slimcut.models.yolo.detector import Detector
 from slimcut.models.yolo.outline import KINDS, Outline, built, outline_of
 from slimcut.models.yolo.pickles import read_pickle
-from slimcut.yolo import Training
+from slimcut.yolo import Head, Training
 
 PREFIX = "ultralytics:"
 _USUAL_SIZE, _PADDING = 640, (114, 114, 114)
@@ -78,7 +78,7 @@ def _card(yolo: Any, outline: Outline, names: Any, content: Mapping[str, Any]) -
         raise ValueError("its class names are not text")
     training = {key: given[key] for key in Training.__struct_fields__ if isinstance(given.get(key), int | float)}
     detector = {"kind": KINDS[outline.kind], "strides": [int(each) for each in head.stride], "training": training}
-    size, stride = given.get("imgsz") or _USUAL_SIZE, max(32, *map(int, head.stride))
+    size, stride = given.get("imgsz") or _USUAL_SIZE, msgspec.convert(detector, Head).stride
     return Card(
         PREFIX + outline.kind,
         {"outline": msgspec.json.encode(outline).decode()},

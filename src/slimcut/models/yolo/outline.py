@@ -49,7 +49,7 @@ def _class_of(kind: str) -> type[nn.Module]:
         found = getattr(ultralytics("nn.tasks"), kind)
     else:
         homes = [ultralytics(f"nn.modules.{name}") for name in ("conv", "block")]
-        found = next((getattr(each, kind) for each in homes if kind in each.__all__ or kind in vars(each)), None)
+        found = next((getattr(each, kind) for each in homes if kind in vars(each)), None)
     if not isinstance(found, type) or not issubclass(found, nn.Module):
         raise SlimcutError(
             f"The model holds a {kind}, which slimcut does not know. It takes Ultralytics' YOLO detectors, with the "
@@ -85,9 +85,8 @@ def _fields(module: Any) -> tuple[str, Mapping[str, Any]]:
     live = isinstance(module, nn.Module)
     name = f"{type(module).__module__}.{type(module).__name__}" if live else module.name
     last = name.rpartition(".")[2]
-    return f"nn.{last}" if name.startswith("torch.") else _RENAMED.get(last, last), vars(
-        module
-    ) if live else module.state
+    kind = f"nn.{last}" if name.startswith("torch.") else _RENAMED.get(last, last)
+    return kind, vars(module) if live else module.state
 
 
 def outline_of(root: nn.Module | Inert) -> tuple[Outline, dict[str, torch.Tensor]]:

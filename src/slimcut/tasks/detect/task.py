@@ -15,6 +15,7 @@ from PIL import Image
 from slimcut.card import Card
 from slimcut.data.batches import Batches
 from slimcut.data.pixels import window
+from slimcut.devices import CPU
 from slimcut.metric import Metric
 from slimcut.pruning.distance import Distance
 from slimcut.tasks.base import Predict, Task
@@ -187,6 +188,5 @@ class Detect(Task):
             return drawn(255 * values.images[0], self._objects(values, _MOST_SHOWN, _SHOWN), card.classes or ())
         if isinstance(values, torch.Tensor):  # a row of classes, for a legend, which names on the boxes make needless
             return None
-        cpu = torch.device("cpu")
-        batch = values.collated(cpu)
-        return drawn(batch["img"][0], self._validator(cpu)._prepare_batch(0, batch), card.classes or ())
+        batch = values.collated(CPU)
+        return drawn(batch["img"][0], self._validator(CPU)._prepare_batch(0, batch), card.classes or ())
