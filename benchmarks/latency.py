@@ -44,7 +44,7 @@ if __name__ == "__main__":
     contest = Contest(sys.argv[1], None, sys.argv[2])
     models = cuts(contest)
     exporter = Exporter(contest.model, contest.example, Target())
-    runtimes = [OnnxModel(exporter.exported(model, None).content) for model in models.values()]
+    runtimes = [OnnxModel(exporter.exported(model, None).onnx) for model in models.values()]
     times = timings([partial(runtime, contest.example) for runtime in runtimes], ROUNDS)
     for (name, model), time in zip(models.items(), times, strict=True):
         spread = "{:.2f} to {:.2f}".format(*time.quartiles)

@@ -121,6 +121,7 @@ def export_onnx(
     data: Iterable[Any] | None = None,
     keep_float: Sequence[str] = (),
     symmetric: bool = False,
+    free_size: bool = False,
     **preprocessing: Any,
 ) -> dict[str, str]:
     """Write one ONNX file with a free batch size, after comparing it with the model on `data`, or else the example.
@@ -129,13 +130,13 @@ def export_onnx(
     """
     _require_module(model)
     model = with_card(copy_with(unmasked(model), {}, share=True), updated(card_of(model), preprocessing))
-    target, example = Target(precision, symmetric, keep_float), beside(model, example)
+    target, example = Target(precision, symmetric, keep_float, free_size=free_size), beside(model, example)
     if (card := card_of(model)).full_size and tuple(getattr(example, "shape", ())[2:]) != card.shape:
         raise SlimcutError(f"The model was cut for {format_image_size(card.shape)} px. Give an example of that size.")
     if target.precision == "int8" and data is None:
         raise SlimcutError("int8 is calibrated on real inputs. Pass `data`: some batches of training samples.")
     export = Exporter(model, example, target).exported(model, data, _distance(model))
-    write_atomically(Path(path), export.content)
+    write_atomically(Path(path), export.onnx)
     return dict(export.kept)
 
 

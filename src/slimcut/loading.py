@@ -22,6 +22,7 @@ from slimcut.card import (
     with_card,
 )
 from slimcut.deploy.checkpoint import read_checkpoint
+from slimcut.deploy.runtimes.table import runtime_of
 from slimcut.deploy.store import rebuild
 from slimcut.errors import SlimcutError
 from slimcut.graph._dispatch import Conv
@@ -94,7 +95,11 @@ def open_for_classes(options: ModelOptions, classes: int | None, head_optional: 
             with progress_bar("opening the model"):
                 if detector := open_yolo(path):
                     return Opened(detector)
-        if options.weights or Path(options.name).suffix.lower() in (".pt", ".pth", ".th", ".ckpt", ".onnx", ".py"):
+        if (
+            options.weights
+            or Path(options.name).suffix.lower() in (".pt", ".pth", ".th", ".ckpt", ".py")
+            or runtime_of(options.name)
+        ):
             raise SlimcutError(
                 f"{options.name} cannot be used this way. MODEL is a .safetensors file that slimcut saved or a YOLO's "
                 f".pt file, on its own; or an architecture such as timm:resnet18 or file.py:factory, with --weights "

@@ -106,6 +106,9 @@ class Figures(Scores, frozen=True, kw_only=True):
     latency_quartiles_ms: tuple[float, float] | None = None
     torch_latency_ms: float | None = None
     onnx_latency_ms: float | None = None
+    runtime_latency_ms: float | None = None
+    predicted_latency_ms: float | None = None
+    distilled_steps: int | None = None  # that its int8 file has had
     precision: str | None = None
     kept_in_float: dict[str, str] | None = None
     gammas: list[int] = []
@@ -120,10 +123,11 @@ class Figures(Scores, frozen=True, kw_only=True):
     files: list[str] = []
 
 
-class Latency(Struct, frozen=True):
+class Latency(Struct, frozen=True, omit_defaults=True):
     runtime: str
     batch: int
     threads: int
+    predicted_for: str | None = None  # the device of a profile, if the figures come from that
 
 
 class Trial(Struct, frozen=True):

@@ -122,10 +122,10 @@ def test_a_grouped_transposed_convolution_is_cut_refitted_and_quantised(groups, 
 def test_a_network_is_traced_once_for_all_its_cuts(monkeypatch):
     model = enliven(chain(block(16, 16, groups=16), width=16), IMAGES)
     exporter, small = Exporter(model, IMAGES[:2], Target()), slimcut.prune(model, IMAGES[:2], ratio=0.5).model
-    afresh = Exporter(small, IMAGES[:2], Target()).exported(small, None).content
+    afresh = Exporter(small, IMAGES[:2], Target()).exported(small, None).onnx
     exporter.size(model)
     monkeypatch.setattr(tracing, "_trace", lambda *_: pytest.fail("traced again"))
-    assert exporter.exported(small, None).content == afresh
+    assert exporter.exported(small, None).onnx == afresh
 
 
 def attention(m, x):

@@ -155,14 +155,14 @@ def demo(**given: Any) -> None:
 
 @_command(
     f"data out {o.AMOUNT} rounds min_accuracy {o.METHOD} time epochs finetune_epochs lr finetune_lr batch_size "
-    f"optimizer shrink l1 freeze distill {o.DEPLOYMENT} {o.RUN}"
+    f"optimizer shrink l1 freeze distill {o.DEPLOYMENT} profile {o.RUN}"
 )
 def run(model: o.Model, **given: Any) -> None:
     """Train or cut a model to a budget, export it, and measure before and after."""
     _run_job("run", {"model": model, **given})
 
 
-@_command(f"data out {o.LEVELS} {o.METHOD} time.sweep epochs batch_size {o.DEPLOYMENT} {o.RUN}")
+@_command(f"data out {o.LEVELS} {o.METHOD} time.sweep epochs batch_size {o.DEPLOYMENT} profile {o.RUN}")
 def sweep(model: o.Model, **given: Any) -> None:
     """Cut a trained model at several levels, and compare their scores against compression."""
     _run_job("sweep", {"model": model, **given})
@@ -174,7 +174,7 @@ def train(model: o.Model, **given: Any) -> None:
     _run_job("train", {"model": model, **given})
 
 
-@_command(f"data out.file {o.AMOUNT} {o.METHOD} {o.DEPLOYMENT} {o.RUN}")
+@_command(f"data out.file {o.AMOUNT} {o.METHOD} {o.DEPLOYMENT} profile {o.RUN}")
 def prune(model: o.Model, **given: Any) -> None:
     """Cut channels and refit what remains, with no training."""
     _run_job("prune", {"model": model, **given})
@@ -188,7 +188,7 @@ def finetune(model: o.Model, **given: Any) -> None:
 
 @_command(f"out.file data.optional {o.DEPLOYMENT} {o.MODEL} {o.TASK} device overwrite")
 def export(model: o.Model, **given: Any) -> None:
-    """Write one ONNX file, checked against the model in ONNX Runtime."""
+    """Write the model for one runtime, and check it there against the model."""
 
     def work() -> object:
         from slimcut.workflow.commands.export import export
@@ -199,6 +199,18 @@ def export(model: o.Model, **given: Any) -> None:
         return export(_model(model, given), data, given["out"], given["overwrite"], _target(given), _device(given))
 
     _execute(work, display.show_figures, given["as_json"])
+
+
+@_command(f"out {o.FORM} latency_threads.probe {o.MODEL} overwrite")
+def profile(model: o.Model, **given: Any) -> None:
+    """Write a folder that times the model's cuts on another device, for --profile."""
+
+    def work() -> object:
+        from slimcut.workflow.commands.profile import profile
+
+        return profile(_model(model, given), given["out"], given["overwrite"], _target(given))
+
+    _execute(work, display.show_probe, given["as_json"])
 
 
 @_command(f"data latency_batch latency_threads {o.MODEL} {o.TASK} device", "eval")

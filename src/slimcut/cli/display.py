@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 
 from slimcut.progress import printable
+from slimcut.report.verdict import latency_note
 from slimcut.result import DryRun, Evaluated, Figures, Result, metric_of
 from slimcut.units import format_count, format_duration, format_image_size, format_size
 
@@ -19,6 +20,8 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
     "latency_ms": ("Latency", "{:.3g} ms".format),
     "torch_latency_ms": ("  in PyTorch", "{:.3g} ms".format),
     "onnx_latency_ms": ("  in ONNX Runtime", "{:.3g} ms".format),
+    "runtime_latency_ms": ("  in the runtime", "{:.3g} ms".format),
+    "predicted_latency_ms": ("  on the device, predicted", "{:.3g} ms".format),
 }
 
 
@@ -42,23 +45,21 @@ def _conditions(result: Result | Evaluated, figures: Figures | Evaluated) -> lis
     if result.split:
         lines.append(f"{metric_of(result).title} is on the {result.images:,} {result.split} images.")
         if timed := result.latency:
-            spread = "; the middle half of the calls took {:.3g} to {:.3g} ms".format(
-                *figures.latency_quartiles_ms or ()
-            )
-            lines.append(
-                f"Latency is the median in {timed.runtime}, for a batch of {timed.batch} on {timed.threads} thread(s)"
-                f"{'' if isinstance(result, Result) and result.levels else spread}."
-            )
+            quartiles = None if isinstance(result, Result) and result.levels else figures.latency_quartiles_ms
+            spread = "; the middle half of the calls took {:.3g} to {:.3g} ms".format(*quartiles) if quartiles else ""
+            lines.append(f"{latency_note(timed)}{spread}.")
         else:
             lines.append("Latency is the median for one image in PyTorch.")
     if figures.fp32_score is not None:
         lines.append(f"In fp32, the same model scores {metric_of(result).show(figures.fp32_score, 2)}.")
     if kept := figures.kept_in_float:
         names = ", ".join([*kept][:_NAMED]) + f" and {len(kept) - _NAMED} more" * (len(kept) > _NAMED)
-        lines.append(f"The ONNX file is {figures.precision}. These stay fp32: {names}.")
+        lines.append(
+            f"The file is {'mixed' if figures.precision == 'int8' else figures.precision}. These stay fp32: {names}."
+        )
     if figures.precision == "int8" and isinstance(figures, Figures) and figures.safetensors_bytes:
         size = format_size(figures.safetensors_bytes)
-        lines.append(f"The size is the ONNX file's. The safetensors file stays fp32 and trainable, at {size}.")
+        lines.append(f"The size is that of the int8 model. The safetensors file stays fp32 and trainable, at {size}.")
     return lines
 
 
@@ -91,6 +92,7 @@ def _comparison(result: Result, after: Figures) -> list[Any]:
             table.add_row(f"  {name}", metric.show(was, 2), metric.show(now, 2), "")
     for key, (name, show) in _ROWS.items():
         if (old := getattr(before, key)) is not None and (new := getattr(after, key)) is not None:
+            name += ", predicted" * bool(key == "latency_ms" and result.latency and result.latency.predicted_for)
             table.add_row(name, show(old), show(new), f"{old / new:.1f}x less" if 0 < new < 0.98 * old else "")
     verdict = f"{result.verdict}: {result.failure}" if result.failure else f"{result.verdict}."
     return [verdict, *[stages] * (len(result.stages) > 1), table, *_conditions(result, after)]
@@ -130,6 +132,14 @@ def show_figures(result: Evaluated) -> None:
 
 def show_file(result: Mapping[str, str]) -> None:
     _print(f"Wrote {result['file']}.")
+
+
+def show_probe(result: Mapping[str, Any]) -> None:
+    _print(
+        f"Wrote {result['folder']} ({format_size(result['bytes'])}). Copy that folder to the device, and run in it:",
+        f"  pip install numpy {result['library']}\n  python probe.py",
+        "Bring back profile.json, and give it as --profile.",
+    )
 
 
 def show_predictions(result: Mapping[str, Any]) -> None:

@@ -68,12 +68,12 @@ _PANELS = {
         "max_size": _option(str, "What may remain of each file: 3MB, 3MiB or 50%."),
         "max_params": _option(str, "Parameters that may remain: 750k or 50%."),
         "max_macs": _option(str, "Multiply-accumulates that may remain: 40M or 47%."),
-        "max_latency": _option(str, "Time that a call may take in ONNX Runtime here: 2ms or 50%."),
+        "max_latency": _option(str, "Time that a call may take in the runtime: 2ms or 50%."),
         "max_drop": _option(str, "Find the smallest model within this many points of the metric: 1.0."),
         "remove_params": _option(list[str], "Levels as shares of the parameters: 30%,50%,70% by default."),
         "remove_channels": _option(list[str], "Levels as shares of the channels."),
         "remove_macs": _option(list[str], "Levels as shares of the MACs."),
-        "remove_latency": _option(list[str], "Levels as shares of the time in ONNX Runtime."),
+        "remove_latency": _option(list[str], "Levels as shares of the time in the runtime."),
         "ratio": _option(list[str], "Share of channels to remove: 0.7, or LAYER=0.5,LAYER=0.3."),
         "threshold": _option(float, "Remove channels whose |gamma| is under this."),
         "scope": _option(str, "global ranks all channels together; layer cuts each layer alike."),
@@ -104,14 +104,22 @@ _PANELS = {
         "teacher": _option(Path, "A saved model to distil from, if not the one that `prune` left."),
     },
     "Deployment": {
+        "runtime": _option(str, "What to write, score and time: onnxruntime (default), openvino, ncnn or litert."),
         "precision": _option(str, "fp32 (default), fp16 or int8. Size and latency budgets count it."),
         "symmetric": _option(bool, "int8 in the symmetric QDQ form, for TensorRT.", "--symmetric"),
-        "keep_float": _option(list[str], "More layers that stay fp32: names or globs."),
+        "keep_float": _option(list[str], "Layers that stay fp32: names or globs."),
         "latency_batch": _option(int, "Images in a timed call: 1 by default."),
         "latency_threads": _option(int, "Threads of a timed call: as many as PyTorch uses by default."),
+        "latency_threads.probe": _option(int, "Threads of a timed call: all of the device's cores by default."),
+        "free_size": _option(bool, "Let the ONNX file take any height and width.", "--free-size"),
+        "profile": _option(
+            str, "Predict latency from the file that `slimcut profile` took on a device.", metavar="FILE"
+        ),
     },
 }
-MODEL, TASK, DEPLOYMENT = (" ".join(_PANELS[panel]) for panel in ("Model", "Task", "Deployment"))
+MODEL, TASK = (" ".join(_PANELS[panel]) for panel in ("Model", "Task"))
+FORM = "runtime precision symmetric keep_float latency_batch"
+DEPLOYMENT = f"{FORM} latency_threads free_size"
 AMOUNT = "max_size max_params max_macs max_latency max_drop ratio threshold"
 LEVELS = "remove_params remove_channels remove_macs remove_latency"
 METHOD = "cut scope protect round_to criterion recovery calibration"
@@ -125,7 +133,9 @@ Model = Annotated[
         "file.py:factory, a YOLO's .pt file, or a file that slimcut saved.",
     ),
 ]
-File = Annotated[str, Argument(metavar="FILE", help="A .safetensors, .onnx or YOLO .pt file, or any MODEL.")]
+File = Annotated[
+    str, Argument(metavar="FILE", help="An exported file (.onnx, .xml, .ncnn.param or .tflite), or any MODEL.")
+]
 
 
 def parameters(keys: str) -> Iterator[Parameter]:
@@ -229,7 +239,7 @@ def recipe_flags(command: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def deploy_flags(given: dict[str, Any]) -> dict[str, Any]:
-    flags = {key: given.get(key) for key in ("precision", "symmetric", "latency_batch", "latency_threads")}
+    flags = {key: given.get(key) for key in f"{DEPLOYMENT} profile".split()}
     flags["keep_float"] = items(given.get("keep_float"))
     return {key: value for key, value in flags.items() if value is not None}
 

@@ -2,8 +2,8 @@
 
 import difflib
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +11,16 @@ from torch import nn
 
 from slimcut.card import card_of, updated
 from slimcut.deploy.checkpoint import serialise
+from slimcut.deploy.export import Care, Export, export
 from slimcut.deploy.measure import Timing, timings
 from slimcut.deploy.onnx import fp16
 from slimcut.deploy.onnx.file import inputs_of
 from slimcut.deploy.onnx.layer_times import layer_times
-from slimcut.deploy.onnx.precision import Export, export
-from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.onnx.tracing import Tracer
+from slimcut.deploy.profiles.profile import read_profile
+from slimcut.deploy.runnable import Runnable
+from slimcut.deploy.runtimes.converted import opened
+from slimcut.deploy.runtimes.runners import vector_floats
 from slimcut.deploy.target import WEIGHT_BYTES, Target
 from slimcut.errors import ExportError, SlimcutError
 from slimcut.graph.example import batch_size, resized
@@ -28,7 +31,7 @@ from slimcut.pruning.calibration import Calibration, default_samples
 from slimcut.pruning.costs import Gauge, LayerTime, count_params
 from slimcut.pruning.distance import Distance
 
-_HEAD_SHARE = 0.05  # of the parameters: a larger head would take much of what a lower precision saves
+_HEAD_SHARE = 0.05  # of the parameters: a larger head would take much of what fp16 saves
 _FEWEST_SAMPLES = 64
 _CAREFUL_ROUNDS = 30
 
@@ -54,16 +57,18 @@ class Exporter:
     ) -> None:
         """With `onnx_optional`, a model that ONNX cannot hold has the size of the only file there can be."""
         self.target, self._example, self._onnx_optional = target, example, onnx_optional
-        self.tracer, self._size = tracer or Tracer(), card_of(model).image_size
+        self.tracer, self._size = tracer or Tracer(target.free_size), card_of(model).image_size
         self.kept: dict[str, str] = {}  # with the reasons
         self._heads: list[str] = []
         if target.precision != "fp32":
             if any(each.is_floating_point() and each.dtype != torch.float32 for each in model.parameters()):
                 raise SlimcutError(f"{target.precision} files are made from a float32 model. Call model.float() first.")
             self.kept = dict.fromkeys(_named_layers(model, target.keep_float), "it was named")
+        if target.precision == "fp16" and not target.engine.convert:
             last = [owner(name) for name, each in model.named_parameters() if each.ndim > 1][-1:]
             self._heads = last if example is None else find_heads(model, example)
         self.threads = target.threads
+        self.profile = None if target.profile is None else read_profile(target.profile).of(model, example, target)
         self.uncut: Callable[[], object] | None = None
         self.uncut_ms = 0.0
 
@@ -91,31 +96,32 @@ class Exporter:
         return max(_FEWEST_SAMPLES, usual)
 
     def exported(
-        self, model: nn.Module, data: Iterable[Any] | None, distance: Distance | None = None, strictness: float = 1
+        self, model: nn.Module, data: Iterable[Any] | None, distance: Distance | None = None, care: Care | None = None
     ) -> Export:
-        """The ONNX file, calibrated and compared with the model on `data`, or else on the example.
-
-        `strictness` divides the tolerance for a lower precision.
-        """
+        """The files, calibrated and compared with the model on `data`, or else on the example."""
         if data is None and self.target.precision == "fp32":
-            return Export(self._stand_in(model), {})
+            return self.stand_in(model)
         example = self._example_for(model)
         calibration = Calibration([example] if data is None else data, example, self.samples, distance)
-        result = export(model, example, self.target, self._kept_in(model), calibration, self.tracer, strictness)
+        result = export(model, example, self.target, self._kept_in(model), calibration, self.tracer, care or Care())
         self.kept |= result.kept
-        return Export(result.content, self._kept_in(model))
+        return replace(result, kept=self._kept_in(model))
 
-    def _stand_in(self, model: nn.Module) -> bytes:
-        return export(model, self._example_for(model), self.target, self._kept_in(model), None, self.tracer).content
+    def stand_in(self, model: nn.Module) -> Export:
+        """As large and as fast as the real files, and in fp32 the same."""
+        return export(model, self._example_for(model), self.target, self._kept_in(model), None, self.tracer, Care())
+
+    def opened(self, export: Export) -> Runnable:
+        return opened(self.target.engine, export.files, self.threads)
 
     def counted(self, saved: int, exported: int) -> int:
-        """What a size budget counts of the two files' sizes."""
-        return exported if self.target.precision == "int8" else max(saved, exported)
+        """What a size budget counts of the safetensors file's size and the runtime's files'."""
+        return exported if self.target.precision == "int8" or self.target.engine.convert else max(saved, exported)
 
     def size(self, model: nn.Module) -> int:
         saved = len(self.saved(model))
         try:
-            return self.counted(saved, len(self._stand_in(model)))
+            return self.counted(saved, self.stand_in(model).size)
         except ExportError:
             if self._onnx_optional and self.target.precision != "int8":
                 return saved
@@ -127,16 +133,21 @@ class Exporter:
 
     def anchor(self, model: nn.Module) -> None:
         """Time the uncut model, against which its cuts are then timed, so that a busy spell cancels out."""
+        if self.profile:
+            self.uncut_ms = self.latency(model)
+            return
         self.uncut, self._uncut_outline = self._timed_call(model), (count_params(model), card_of(model).image_size)
         self.uncut_ms = self.timings([self.uncut])[0].median
 
     def _timed_call(self, model: nn.Module) -> Callable[[], object]:
-        return partial(OnnxModel(self._stand_in(model), self.threads), *self.timed_inputs(model))
+        return self.opened(self.stand_in(model)).timed(*self.timed_inputs(model))
 
     def timed_inputs(self, model: nn.Module) -> Sequence[torch.Tensor]:
         return inputs_of(model, self._example_for(model), self.target.latency_batch)
 
     def latency(self, model: nn.Module) -> float:
+        if self.profile:
+            return self.profile.latency(model, self._example_for(model))
         assert self.uncut
         if (count_params(model), card_of(model).image_size) == self._uncut_outline:
             return self.uncut_ms
@@ -146,6 +157,11 @@ class Exporter:
     @property
     def gauge(self) -> Gauge:
         def times(trace: Trace) -> dict[str, LayerTime]:
+            if self.profile:
+                return self.profile.layer_times(trace, batch_size(self._example))
             return layer_times(trace, batch_size(self._example), self.target.latency_batch, self.threads)
 
-        return Gauge(self.size, WEIGHT_BYTES[self.target.precision], self.latency, times, self._kept_in)
+        multiple = self.profile.multiple if self.profile else self.target.engine.multiples[vector_floats()]
+        return Gauge(
+            self.size, WEIGHT_BYTES[self.target.precision], self.latency, times, self._kept_in, multiple=multiple
+        )

@@ -50,6 +50,7 @@ class Gauge:
     layer_times: Callable[[Trace], Mapping[str, LayerTime]] | None = None
     in_float: Callable[[nn.Module], Collection[str]] = lambda _: ()  # the layers whose weights keep their own type
     lower: Callable[[nn.Module], object] | None = None  # writes a calibrated file, which may add to those layers
+    multiple: int = 8  # the channels that the timed runtime works on at once, on its CPU
 
     def tensor_bytes(self, model: nn.Module) -> dict[str, int]:
         """What each stored tensor will take in the files."""
@@ -87,7 +88,7 @@ class CostModel:
 
     def __init__(self, model: nn.Module, example: Any, graph: ChannelGraph, gauge: Gauge, latency_ms: float) -> None:
         """The layers' own times, if the whole model's `latency_ms` is known, are scaled to add up to it."""
-        tensors = stored_tensors(model)
+        tensors, self.multiple = stored_tensors(model), gauge.multiple
         timed = gauge.layer_times(graph.traces[0]) if gauge.layer_times and latency_ms else {}
         times = [timed.get(name, LayerTime(0, 1)) for name in tensors]
         macs: Counter[str] = Counter()

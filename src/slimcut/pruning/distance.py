@@ -91,11 +91,22 @@ class Distance:
 
     def probe(self, outputs: Sequence[torch.Tensor], generator: torch.Generator) -> torch.Tensor | None:
         """A random scalar whose change, squared, is on average the distance moved (Hutchinson, 1989)."""
-        live = [(number, each) for number, each in enumerate(outputs) if _comparable(each) and each.requires_grad]
-        if not live:
+        if (values := self._live(outputs, outputs)) is None:
             return None
-        values = torch.cat([self.terms(number, each, each) for number, each in live])
         return values @ (2 * torch.randint(2, values.shape, generator=generator) - 1).to(values)
+
+    def loss(self, originals: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        """The distance with its gradient, if any output has one."""
+        return None if (values := self._live(originals, outputs)) is None else values.square().sum()
+
+    def _live(self, originals: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]) -> torch.Tensor | None:
+        pairs = enumerate(zip(originals, outputs, strict=True))
+        live = [
+            self.terms(at, old, new)
+            for at, (old, new) in pairs
+            if _comparable(new) and new.requires_grad and old.shape == new.shape
+        ]
+        return torch.cat(live) if live else None
 
 
 def nudged(images: torch.Tensor, share: float) -> tuple[torch.Tensor, int]:

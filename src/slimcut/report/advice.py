@@ -58,7 +58,7 @@ def _speed(run: Run) -> Iterator[str]:
     if faster < 1 and run.after.precision not in (None, "fp32"):
         yield (
             f"In {run.after.precision} the model takes {1 / faster:.1f}x as long as before on this CPU. Time it on "
-            f"the device, or stay with fp32 if that is a CPU too."
+            f"the device, try another --runtime, or stay with fp32."
         )
     elif fewer > 1 and faster - 1 < (fewer - 1) / 2 and "latency_ms" not in (run.result.budget or ()):
         yield f"{fewer:.1f}x fewer MACs gave {faster:.2f}x the speed. If speed is the aim, use --max-latency."

@@ -10,7 +10,7 @@ from jinja2 import Environment, PackageLoader
 from slimcut.card import MAKER
 from slimcut.report.advice import advice
 from slimcut.report.run import Run
-from slimcut.report.verdict import verdict
+from slimcut.report.verdict import latency_note, verdict
 from slimcut.result import Figures
 from slimcut.units import format_count, format_duration, format_image_size, format_size
 
@@ -50,6 +50,9 @@ def _comparison(run: Run) -> list[dict[str, Any]]:
         if getattr(after, key) is not None:
             ratio, limit = getattr(before, key) / max(getattr(after, key), 1e-12), (run.result.budget or {}).get(key)
             change = f"{ratio:.2f}x less" if ratio >= 1 else f"{1 / max(ratio, 1e-12):.2f}x more"
+            name += ", predicted" * bool(
+                key == "latency_ms" and run.result.latency and run.result.latency.predicted_for
+            )
             rows.append((name, [_cell(each, key) for each in models], change, show(limit) if limit else ""))
     if len(set(sizes := [format_image_size(each.image_size) for each in models])) > 1:
         rows.append(("Input size", [(f"{each} px", "") for each in sizes], "", ""))
@@ -72,6 +75,7 @@ def page(run: Run, plots: Mapping[str, bytes]) -> bytes:
         plots={name: base64.b64encode(content).decode() for name, content in plots.items()},
         command=shlex.join(["slimcut", *run.setup.arguments]) if run.setup.arguments else None,
         duration=format_duration(run.result.seconds),
+        latency_note=latency_note,
         format_size=format_size,
         format_count=format_count,
     )

@@ -27,7 +27,7 @@ _GREY, _BLUE, _RED = "#c4c8ce", "#1f6fb5", "#c0392b"
 _GAINS = {
     "params": "Compression (parameters before / after)",
     "macs": "Fewer MACs (before / after)",
-    "latency_ms": "Speed-up in ONNX Runtime",
+    "latency_ms": "Speed-up",
 }
 _STYLE = {"text.parse_math": False, "font.size": 9, "axes.spines.top": False, "axes.spines.right": False}
 

@@ -12,6 +12,7 @@ LEAST_SHARE = 0.35  # of the whole time, for the training that a run cannot do w
 _MARGIN = 0.01  # of the whole time, for a machine that gets busier
 _INFERENCE = 0.4  # at most, of the time that a training step takes on the same images
 _SCORING, _REFIT = 0.4, 1.0  # likewise
+_PASSES = {"fp32": 0, "fp16": 2, "int8": 10}  # over the calibration images
 _CLOSING, _TIMED_CALLS = 2.0, 150  # seconds to time small models; calls to time large ones
 _REPORT = 0.6  # of the time that loading the libraries took: both are plain Python, and slow down alike
 
@@ -28,6 +29,7 @@ class Facts:
     export_samples: int
     processes: int = 1
     taught_alone: bool = False  # whether the labels are too few to teach the model anything
+    new_head: bool = False
     begun: frozenset[str] = frozenset()  # the keys of the stages that an earlier attempt has worked on
 
 
@@ -84,8 +86,14 @@ class Estimates:
     @property
     def export(self) -> float:
         """A lower precision is calibrated, and scored in PyTorch too."""
-        lowering = 2 * self.speeds.trial.export + self.stage + self.scoring(2 * self.facts.export_samples)
-        return self.baseline + lowering * (self.recipe.deploy.precision != "fp32")
+        precision = self.recipe.deploy.precision
+        calibrating = 2 * self.speeds.trial.export + self.scoring(_PASSES[precision] * self.facts.export_samples)
+        return self.baseline + (calibrating + self.stage) * (precision != "fp32")
+
+    @property
+    def after_distilling(self) -> float:
+        """To write an int8 file, judge it, score it and close."""
+        return self.baseline + self.stage + self.scoring(2 * self.facts.validation) + self.closing
 
     @property
     def closing(self) -> float:

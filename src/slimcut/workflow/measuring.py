@@ -1,5 +1,6 @@
-"""Measure models as their users will get them: written to files, read back, and run in ONNX Runtime."""
+"""Measure models as their users will get them: written to files, read back, and run in their runtime."""
 
+import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -10,12 +11,13 @@ from msgspec.structs import asdict, replace
 from torch import nn
 
 from slimcut.card import card_of
+from slimcut.deploy.export import Care, Export
 from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.files import write_atomically
+from slimcut.deploy.int8.distil import Lessons
 from slimcut.deploy.measure import torch_timings
 from slimcut.deploy.onnx.file import outputs_of, require_same_outputs
-from slimcut.deploy.onnx.precision import Export
-from slimcut.deploy.onnx.runtime import OnnxModel
+from slimcut.deploy.runnable import Runnable
 from slimcut.deploy.store import load
 from slimcut.deploy.ultralytics import checkpoint_of
 from slimcut.graph.layers import layer_call
@@ -31,6 +33,7 @@ from slimcut.tasks.base import Predict
 from slimcut.tasks.evaluation import Evaluation, evaluate
 from slimcut.training.sparsity import gamma_histogram
 from slimcut.workflow.inputs.reading import Inputs
+from slimcut.workflow.lowering import within_two_points
 from slimcut.workflow.rundir.journal import Journal
 
 _MOST_LOST = {"fp16": 0.002, "int8": 0.005}  # of the score
@@ -42,8 +45,9 @@ _GLANCE = 128  # images
 class Measured:
     figures: Figures  # not yet timed
     counts: list[int]  # the reported images of each class
-    runtime: OnnxModel
+    runtime: Runnable
     model: nn.Module  # as read back
+    suffixes: list[str]  # of its files
 
 
 def scores_of(found: Evaluation) -> Scores:
@@ -59,10 +63,15 @@ def scores_of(found: Evaluation) -> Scores:
     )
 
 
-def lowered(model: nn.Module, inputs: Inputs, exporter: Exporter, hurried: bool) -> Export:
-    """The ONNX file. A `hurried` export trusts the search for layers in float that was made before the cut."""
-    distance = inputs.task.distance(inputs.card.activation)
-    return exporter.exported(model, inputs.at(model).calibration, distance, _HURRIED if hurried else 1)
+def lowered(
+    model: nn.Module, inputs: Inputs, exporter: Exporter, hurried: bool, lessons: Lessons | None = None
+) -> Export:
+    """The runtime's files. In fp16, a `hurried` export trusts the search for layers in float from before the cut."""
+    inputs = inputs.at(model)
+    scored = inputs.labelled and not inputs.task.metric.is_agreement
+    will_do = within_two_points(inputs.task, model, inputs.validation, inputs.training) if scored else None
+    care = Care(_HURRIED if hurried else 1, will_do, lessons)
+    return exporter.exported(model, inputs.calibration, inputs.task.distance(inputs.card.activation), care)
 
 
 def write_for_ultralytics(model: nn.Module, stem: Path) -> nn.Module:
@@ -74,16 +83,23 @@ def write_for_ultralytics(model: nn.Module, stem: Path) -> nn.Module:
 
 
 def measure_files(
-    model: nn.Module, stem: Path, key: str, inputs: Inputs, exporter: Exporter, journal: Journal, hurried: bool = False
+    model: nn.Module,
+    stem: Path,
+    key: str,
+    inputs: Inputs,
+    exporter: Exporter,
+    journal: Journal,
+    hurried: bool = False,
+    lessons: Lessons | None = None,
 ) -> Measured:
-    """Write both files. The ONNX file is exported from the reloaded model, so its score vouches for the two."""
+    """Write all the files. The runtime's are exported from the reloaded model, so their score vouches for it too."""
     inputs = inputs.at(model)
-    saved, exported = (stem.with_name(stem.name + suffix) for suffix in (".safetensors", ".onnx"))
-    write_atomically(saved, exporter.saved(model))
+    write_atomically(saved := stem.with_name(f"{stem.name}.safetensors"), exporter.saved(model))
     reloaded, task, precision = load(saved, inputs.uncut), inputs.task, exporter.target.precision
-    export = lowered(reloaded, inputs, exporter, hurried and inputs.card.trained)
-    write_atomically(exported, export.content)
-    runtime = OnnxModel(exported, exporter.threads)
+    export = lowered(reloaded, inputs, exporter, hurried and inputs.card.trained, lessons)
+    for suffix, content in {".onnx": export.onnx, **export.files}.items():
+        write_atomically(stem.with_name(stem.name + suffix), content)
+    runtime, engine = exporter.opened(export), exporter.target.engine
     if precision != "fp16":  # the one case in which the saved weights are rounded
         copy = runtime if precision == "fp32" else partial(outputs_of, reloaded)
         require_same_outputs(model.eval(), copy, next(inputs.validation.in_order())[0].cpu())
@@ -92,7 +108,7 @@ def measure_files(
     splits = inputs.reported.at_one_size(), inputs.validation.at_one_size()
     if inputs.card.detector:
         theirs = write_for_ultralytics(model, stem)
-        if precision == "fp32":  # the figure that Ultralytics gives for that file
+        if precision == "fp32" and not engine.convert:  # the figure that Ultralytics gives for that file
             scored, splits = theirs, (inputs.reported, inputs.validation)
 
     def score() -> tuple[Scores, list[int]]:
@@ -101,21 +117,23 @@ def measure_files(
         unrounded = None if precision == "fp32" else evaluate(task, model, splits[0]).score
         return replace(scores_of(reported), val_score=decided.score, fp32_score=unrounded), reported.counts
 
-    scores, counts = journal.once(journal.record.scores, key, score)
+    own = f"{key}_{zlib.crc32(export.onnx)}" if precision == "int8" else key  # another attempt may round otherwise
+    scores, counts = journal.once(journal.record.scores, own, score)
     figures = Figures(
         **asdict(scores),
         params=count_params(reloaded),
         macs=macs_on(reloaded, inputs.example),
-        bytes=exporter.counted(saved.stat().st_size, exported.stat().st_size),
+        bytes=exporter.counted(saved.stat().st_size, export.size),
         latency_ms=0,
         image_size=inputs.card.image_size,
         safetensors_bytes=saved.stat().st_size,
-        onnx_bytes=exported.stat().st_size,
+        onnx_bytes=len(export.onnx),
+        distilled_steps=export.steps if lessons else None,
         precision=precision,
         kept_in_float=dict(export.kept),
         gammas=gamma_histogram(reloaded),
     )
-    return Measured(figures, counts, runtime, reloaded)
+    return Measured(figures, counts, runtime, reloaded, list(dict.fromkeys((".safetensors", ".onnx", *engine.written))))
 
 
 def precision_warnings(figures: Figures, inputs: Inputs) -> list[str]:
@@ -124,7 +142,10 @@ def precision_warnings(figures: Figures, inputs: Inputs) -> list[str]:
     if unrounded is None or metric.fall(unrounded, figures.score) <= least + 1e-9:
         return []
     lost = metric.show_points(metric.lost(unrounded, figures.score))
-    return [f"{figures.precision} costs {lost} on the {inputs.split} images. --keep-float keeps layers in fp32."]
+    remedy = "--time wins some back, and " * (figures.precision == "int8" and figures.distilled_steps is None)
+    return [
+        f"{figures.precision} costs {lost} on the {inputs.split} images. {remedy}--keep-float keeps layers in fp32."
+    ]
 
 
 def timed(models: Sequence[Measured], exporter: Exporter) -> tuple[list[Figures], Latency, float]:
@@ -133,10 +154,12 @@ def timed(models: Sequence[Measured], exporter: Exporter) -> tuple[list[Figures]
     Last comes how many times slower than in the plan the machine is now, which a share of its latency must follow.
     """
     inputs = [exporter.timed_inputs(each.model)[0] for each in models]
+    if device := exporter.profile:
+        predicted = [device.fp32_ms, *(exporter.latency(each.model) for each in models[1:])]
+        figures = [replace(each.figures, latency_ms=ms) for each, ms in zip(models, predicted, strict=True)]
+        return figures, Latency(exporter.target.engine.title, len(inputs[0]), device.threads, device.name), 1
     uncut = [exporter.uncut] if exporter.uncut and exporter.target.precision != "fp32" else []
-    times = exporter.timings(
-        [*(partial(each.runtime, given) for each, given in zip(models, inputs, strict=True)), *uncut]
-    )
+    times = exporter.timings([*(each.runtime.timed(given) for each, given in zip(models, inputs, strict=True)), *uncut])
     in_torch = torch_timings(
         [(each.model, given) for each, given in zip(models, inputs, strict=True)], exporter.threads
     )
@@ -147,7 +170,7 @@ def timed(models: Sequence[Measured], exporter: Exporter) -> tuple[list[Figures]
         for each, time, other in zip(models, times, in_torch, strict=False)
     ]
     drift = times[-1 if uncut else 0].median / exporter.uncut_ms if exporter.uncut else 1
-    return figures, Latency("ONNX Runtime", len(inputs[0]), exporter.threads), drift
+    return figures, Latency(exporter.target.engine.title, len(inputs[0]), exporter.threads), drift
 
 
 def keep_masks(given: nn.Module, model: nn.Module, inputs: Inputs) -> dict[str, str]:

@@ -28,6 +28,7 @@ _CUTS_SHARE, _LEAST_CALIBRATION = 0.3, 128  # of the whole time; images
 _VIEWS_SHARE, _MOST_VIEWS = 0.75, 6  # of the whole time, at the pace of a float32 training step
 _TRIM_IMAGES = 384  # once the time is used up
 _LASTING, _MANY_IMAGES = 0.3, 5000
+_INT8_SHARE, _INT8_MARGIN = 0.06, 0.01  # of the whole time
 _GENTLE_STEPS = 2000
 _SETTLING = 200  # steps; a narrow start leaves the head wide
 
@@ -94,19 +95,25 @@ def _sweep_needs(recipe: Recipe, trained: bool) -> Needs:
 
 
 def _run_needs(recipe: Recipe, _trained: bool) -> Needs:
-    if not recipe.prune.selector and not recipe.prune.rounds and not recipe.prune.points:
+    """Another precision or runtime is an aim by itself."""
+    cuts = [] if not recipe.prune.cuts and recipe.deploy.converts else _cuts(recipe)
+    trains = recipe.trains(recipe.train) or recipe.trains(recipe.finetune)
+    return Needs(cuts, True, recipe.train if trains else None, trains)
+
+
+def _cuts(recipe: Recipe) -> list[Request]:
+    if not recipe.prune.cuts:
         raise SlimcutError(
             "Say how small the model must be, as in --max-size 3MB, --max-latency 50% or --max-drop 1.0. "
-            "To change only its precision, use `slimcut export`."
+            "To change only its precision, use `slimcut run --precision int8` or `slimcut export`."
         )
-    trains = recipe.trains(recipe.train) or recipe.trains(recipe.finetune)
-    return Needs([recipe.prune.request()], True, recipe.train if trains else None, trains)
+    return [recipe.prune.request()]
 
 
-def _prune_needs(recipe: Recipe, trained: bool) -> Needs:
+def _prune_needs(recipe: Recipe, _trained: bool) -> Needs:
     if recipe.prune.rounds:
         raise SlimcutError("`slimcut prune` makes one cut. Use `slimcut run` for rounds.")
-    return Needs(_run_needs(recipe, trained).cuts)
+    return Needs(_cuts(recipe))
 
 
 def _calibration(estimates: Estimates, clock: Clock, cuts: int) -> int:
@@ -151,6 +158,7 @@ def _run(estimates: Estimates, clock: Clock) -> Plan:
     cut = _first_cut(estimates, _calibration(estimates, clock, PLAIN_TRIALS + TUNED_TRIALS if prune.points else rounds))
     fits = bool(budget) and budget.load(whole) <= 1 and not prune.points
     notes = [f"In {recipe.deploy.precision} the model is within {budget.describe()}, so no channel has to go."] * fits
+    fits = fits or not prune.cuts
     if speeds.narrow:
         notes.append(
             f"An epoch at full width takes {format_duration(speeds.epoch)}, too long for this run, so training starts "
@@ -161,6 +169,8 @@ def _run(estimates: Estimates, clock: Clock) -> Plan:
         start, demand = choose_start(recipe, facts.trained, speeds), Demand(_one_cycle(recipe), needed=True)
         goal = None if fits or start.at_budget else cut.request
         stages.append(Slim(demand=demand, overhead=estimates.stage, request=goal, macs_weight=start.macs_weight))
+    elif fits and facts.new_head and recipe.trains(recipe.finetune):
+        stages.append(_finetune(estimates, False))
     elif not fits:
         if recipe.trains(recipe.train) and _too_short_to_sparsify(recipe, facts, clock):
             notes.append("So short a sparse training would only harm a trained model, so fine-tuning gets the time.")
@@ -176,8 +186,20 @@ def _run(estimates: Estimates, clock: Clock) -> Plan:
     if recipe.seconds and prune.calibration is None:
         trim = replace(trim, calibration=min(cut.calibration, _TRIM_IMAGES))
     overhead = estimates.export + estimates.closing
-    stages.append(Export(overhead=overhead, settings=prune, budget=budget, trim=trim, limit=recipe.seconds))
-    return Plan(stages, clock, cut.calibration, notes)
+    export = Export(overhead=overhead, settings=prune, budget=budget, trim=trim, limit=recipe.seconds)
+    plan = Plan([*stages, export], clock, cut.calibration, notes)
+    return _distilling(plan, export, estimates) if recipe.seconds and recipe.deploy.precision == "int8" else plan
+
+
+def _distilling(plan: Plan, export: Export, estimates: Estimates) -> Plan:
+    """The export gets whatever time is left. Stages that train leave it a share."""
+    limit, trains = export.limit or 0, any(stage.demand for stage in plan.stages)
+    seconds = _INT8_SHARE * limit if trains else max(0, limit - plan.outline(estimates.speeds.elapsed).seconds)
+    export = replace(export, name=f"distil in int8, {export.name}", overhead=export.overhead + seconds)
+    return replace(
+        plan,
+        stages=[*plan.stages[:-1], replace(export, after_distilling=estimates.after_distilling + _INT8_MARGIN * limit)],
+    )
 
 
 def _lasting(estimates: Estimates, clock: Clock) -> float:

@@ -24,7 +24,7 @@ def rehearse(
 
     if speeds is None:
         trial, trains = Trial(Cost(count_params(model), 0, 0)), bool(needs.schedule) and recipe.trains(recipe.train)
-        trial = try_cuts(inputs, exporter, needs.cuts, trains, needs.exports) if needs.cuts else trial
+        trial = try_cuts(inputs, exporter, needs.cuts, trains, needs.exports) if needs.cuts or needs.exports else trial
         scoring, seconds = time_scoring(inputs), epoch(model)
         speeds = Speeds(trial, journal.loading, journal.elapsed, scoring, seconds)
     whole = speeds.trial.whole

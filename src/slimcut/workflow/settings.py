@@ -70,6 +70,10 @@ class Pruning:
         return {key: getattr(self, key) for key in SELECTORS if getattr(self, key) is not None}
 
     @property
+    def cuts(self) -> bool:
+        return bool(self.selector or self.rounds or self.points)
+
+    @property
     def round_ratios(self) -> list[float]:
         return [parse_share(ratio, "the ratio of a round") for ratio in self.rounds]
 

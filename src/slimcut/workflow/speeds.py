@@ -6,12 +6,14 @@ from collections.abc import Sequence
 from msgspec import Struct
 from torch import nn
 
+from slimcut.deploy.export import Care
 from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.measure import torch_timings
 from slimcut.errors import NothingCutError
 from slimcut.graph.layout import fast_copy
 from slimcut.progress import log
-from slimcut.pruning.costs import Cost
+from slimcut.pruning.budget import Budget
+from slimcut.pruning.costs import Cost, count_params
 from slimcut.pruning.mixer import Mixer
 from slimcut.pruning.pruner import Pruner
 from slimcut.pruning.request import Request
@@ -47,19 +49,22 @@ class Speeds(Struct, frozen=True):
 
 
 def try_cuts(inputs: Inputs, exporter: Exporter, requests: Sequence[Request], trains: bool, exports: bool) -> Trial:
-    log.info(f"Checking that the model can be cut{' and exported' * exports}...")
-    model, budget, export = inputs.model, requests[0].budget, 0.0
+    log.info(f"Checking that the model can be {' and '.join(['cut'] * bool(requests) + ['exported'] * exports)}...")
+    model, budget, export = inputs.model, requests[0].budget if requests else Budget(), 0.0
     lowered, measured = exporter.target.precision != "fp32", "bytes" in budget or "latency_ms" in budget
     for _ in range(2 * (exports or measured)):  # the first traces, and the second shows how long the rest will take
         start = time.monotonic()
         exporter.size(model)
         export = time.monotonic() - start
-    if (
-        lowered and inputs.card.trained and (exports or measured)
-    ):  # the layers that stay in float count in size and time
-        exporter.exported(model, inputs.calibration, inputs.task.distance(inputs.card.activation), _STRICTNESS)
+    if exporter.target.precision == "fp16" and inputs.card.trained and (exports or measured):
+        # The layers that stay in float count in size and time.
+        exporter.exported(model, inputs.calibration, inputs.task.distance(inputs.card.activation), Care(_STRICTNESS))
+    if not requests:
+        return Trial(Cost(count_params(model), 0, 0), export=export, kept=dict(exporter.kept))
     if "latency_ms" in budget:
-        log.info("Timing the model and each of its layers...")
+        log.info(
+            "Predicting latency from the profile." if exporter.profile else "Timing the model and each of its layers..."
+        )
         exporter.anchor(model)
     start = time.monotonic()
     pruner = Pruner(model, inputs.example, gauge=exporter.gauge)

@@ -50,14 +50,14 @@ def inputs_of(model: nn.Module, example: Any, size: int | None = None) -> Inputs
     return [each.detach().cpu()[torch.arange(size or len(each)) % len(each)].contiguous() for each in tensors]
 
 
-def as_file(graph: onnx.ModelProto, card: Card) -> bytes:
-    """Uses the graph up."""
+def as_file(graph: onnx.ModelProto, card: Card, free_size: bool = False) -> bytes:
+    """Changes the graph to the file's."""
     strip(graph)
     shorten_names(graph)
     graph.ir_version = IR_VERSION
     theirs = onnx_metadata(card) if card.detector else {}
     onnx.helper.set_model_props(graph, {METADATA_KEY: json.dumps(card.preprocessing()), **theirs})
-    for each in (*graph.graph.input, *graph.graph.output) if card.detector else ():
+    for each in (*graph.graph.input, *graph.graph.output) if card.detector and not free_size else ():
         each.type.tensor_type.shape.dim[0].Clear()  # Ultralytics takes a batch size with a name to mean free sides too
     content: bytes = graph.SerializeToString()
     return content
@@ -72,7 +72,13 @@ def _exported(model: nn.Module, result: Any) -> list[torch.Tensor]:
     return list(tensors_in(result))[: model.exported_outputs if isinstance(model, Detector) else None]
 
 
-def require_same_outputs(model: nn.Module, exported: Callable[..., Inputs], *inputs: torch.Tensor) -> None:
+def require_same_outputs(
+    model: nn.Module,
+    exported: Callable[..., Inputs],
+    *inputs: torch.Tensor,
+    maker: str = "ONNX",
+    tolerance: float = _TOLERANCE,
+) -> None:
     """A model that squeezes loses the axis of a batch of one, and may then fail. The file keeps that axis."""
     single = len(inputs[0]) == 1
     try:
@@ -84,10 +90,10 @@ def require_same_outputs(model: nn.Module, exported: Callable[..., Inputs], *inp
         outputs = [each[:1] for each in outputs_of(model, *(torch.cat([each, each]) for each in inputs))]
     for wanted, actual in zip(outputs, exported(*inputs), strict=True):
         wanted, actual = (wanted.squeeze(), actual.squeeze()) if single else (wanted, actual)
-        tolerance = max(_TOLERANCE, 10 * torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0
+        allowed = max(tolerance, 10 * torch.finfo(wanted.dtype).eps) if wanted.is_floating_point() else 0
         wanted, actual = wanted.cpu().double(), actual.cpu().double()
-        if wanted.shape != actual.shape or not (wanted - actual).norm() <= tolerance * wanted.norm() + 1e-6:
-            raise ExportError(f"The ONNX export gives other outputs than the model, on a batch of {len(inputs[0])}.")
+        if wanted.shape != actual.shape or not (wanted - actual).norm() <= allowed * wanted.norm() + 1e-6:
+            raise ExportError(f"The {maker} export gives other outputs than the model, on a batch of {len(inputs[0])}.")
 
 
 def strip(message: Message) -> None:

@@ -11,14 +11,21 @@ import onnx
 import torch
 import torch.nn.functional as F
 from onnx import helper, numpy_helper
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from slimcut.deploy.onnx.file import Flat, inputs_of, outputs_of, quiet, require_same_outputs, strip
 from slimcut.deploy.onnx.portable import EXPORTED_OPSET, IR_VERSION, make_portable, set_nodes, shapes_in
 from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.errors import ExportError, first_line, raise_if_out_of_memory
+from slimcut.graph.example import resized
+from slimcut.graph.record import record
+from slimcut.graph.state import copy_with, stored_tensors
 from slimcut.progress import progress_bar
+from slimcut.units import format_image_size, format_size
 
+_LARGEST = 2**31 - 2**22  # bytes: protobuf's limit, less room for the graph
+_STRIDE = 64
 _FIXED_BATCH = 13  # unlikely to be any other size in the graph
 _WAYS = (False, False), (False, True), (True, True)  # at a fixed batch size; with attention written out
 _START, _SECONDS_A_MODULE = 4.0, 0.03
@@ -27,19 +34,23 @@ _START, _SECONDS_A_MODULE = 4.0, 0.03
 class Tracer:
     """For one network and its cuts. A graph is given out only if it computes what the model does."""
 
-    def __init__(self) -> None:
+    def __init__(self, free_size: bool = False) -> None:
+        self._free_size = free_size
         self._traced: list[onnx.ModelProto] = []  # the first and the latest, with every stored tensor as it is
 
     def graph(self, flat: Flat, example: Any) -> onnx.ModelProto:
         """With a free batch size. A weight is named "model." and then as in the state dict."""
+        require_within_limit(flat)
+        other = _at_another_size(flat, example) if self._free_size else None
         refills = [partial(_refilled, traced, flat) for traced in reversed(self._traced)]
         problems = []
         with progress_bar("exporting", _START + _SECONDS_A_MODULE * len(list(flat.modules()))):
-            for attempt in (*refills, *(partial(_trace, flat, example, *way) for way in _WAYS)):
+            for attempt in (*refills, *(partial(_trace, flat, example, *way, self._free_size) for way in _WAYS)):
                 try:
                     with quiet():
                         graph = _finished(traced := attempt())
-                    _check(flat, graph, example)
+                    for each in (example, other) if self._free_size else (example,):
+                        _check(flat, graph, each)
                 except Exception as error:
                     raise_if_out_of_memory(error)
                     problems.append(error)
@@ -49,7 +60,31 @@ class Tracer:
                 return graph
         if isinstance(first := problems[len(refills)], ExportError):
             raise first
-        raise ExportError(f"The model cannot be exported to ONNX ({first_line(first.__cause__ or first)}).") from first
+        free = " with a free height and width" * self._free_size
+        raise ExportError(
+            f"The model cannot be exported to ONNX{free} ({first_line(first.__cause__ or first)})."
+        ) from first
+
+
+def require_within_limit(model: nn.Module) -> None:
+    if (size := sum(each.nbytes for each in stored_tensors(model).values())) > _LARGEST:
+        raise ExportError(
+            f"The model's tensors take {format_size(size)}, and an ONNX file holds under {format_size(2**31)}. "
+            f"Every precision and runtime starts from that file in fp32. Cut it first: `slimcut prune --max-params`."
+        )
+
+
+def _at_another_size(flat: Flat, example: Any) -> Any:
+    """Each side grows by another multiple of the largest usual stride."""
+    first = inputs_of(flat.model, example)[0]
+    if first.ndim != 4:
+        raise ExportError("A free height and width need a first input of batched images.")
+    size = first.shape[2] + _STRIDE, first.shape[3] + 2 * _STRIDE
+    if error := record(copy_with(flat.model, {}, share=True), other := resized(example, size)).error:
+        raise ExportError(
+            f"The model's height and width cannot be free: it fails at {format_image_size(size)} px ({error})."
+        )
+    return other
 
 
 class _WrittenOut(TorchFunctionMode):
@@ -75,19 +110,22 @@ class _Unfused(Flat):
             return super().forward(*inputs)
 
 
-def _trace(flat: Flat, example: Any, fixed: bool, unfused: bool) -> onnx.ModelProto:
+def _trace(flat: Flat, example: Any, fixed: bool, unfused: bool, free_size: bool) -> onnx.ModelProto:
     """A model that looks something up by its input's shape can be traced only at a `fixed` batch size."""
     flat = (_Unfused if unfused else Flat)(flat.model, example)  # a copy: tracing leaves stand-ins in its caches
     inputs = inputs_of(flat.model, example, _FIXED_BATCH if fixed else 2)  # a size of 1 would be taken as fixed
     # Whatever the model caches is now for another size, so it is worked out anew in the trace.
     count = len(outputs_of(flat, *inputs_of(flat.model, example, 3)))
-    batch = torch.export.Dim("batch")
+    batch = {} if fixed else {0: torch.export.Dim("batch")}
+    sides = dict.fromkeys((2, 3) * free_size, torch.export.Dim.DYNAMIC)
     program = torch.onnx.export(
         flat,
         tuple(inputs),
         input_names=flat.keywords or _names("input", "input", inputs),
         output_names=_names("logits", "output", range(count)),
-        dynamic_shapes=None if fixed else (tuple({0: batch} for _ in inputs),),
+        dynamic_shapes=(tuple(batch | (sides if each.ndim == 4 else {}) for each in inputs),)
+        if batch or sides
+        else None,
         opset_version=EXPORTED_OPSET,
         optimize=False,
         verbose=False,
@@ -97,6 +135,10 @@ def _trace(flat: Flat, example: Any, fixed: bool, unfused: bool) -> onnx.ModelPr
     if fixed:
         _free_batch(model.graph)
     _free_widths(model.graph)
+    for dim, name in zip(
+        model.graph.input[0].type.tensor_type.shape.dim[2:], ("height", "width") * free_size, strict=False
+    ):
+        dim.dim_param = name
     strip(model)
     return model
 
@@ -160,10 +202,22 @@ def _finished(traced: onnx.ModelProto) -> onnx.ModelProto:
 
     model: onnx.ModelProto = optimize(onnx.shape_inference.infer_shapes(traced, data_prop=True))
     model = onnx.shape_inference.infer_shapes(model, data_prop=True)
+    _name_transposed(model.graph, traced.graph)
     make_portable(model)
     strip(model)
     model.ir_version = IR_VERSION
     return model
+
+
+def _name_transposed(graph: onnx.GraphProto, traced: onnx.GraphProto) -> None:
+    """A linear layer's weight that is now stored transposed gets its name back."""
+    weights, taken = ({each.name for each in one.initializer} for one in (traced, graph))
+    olds = {node.input[0]: node.output[0] for node in traced.node if node.op_type == "Transpose"}
+    names = {new: old for old, new in olds.items() if old in weights - taken and new in taken}
+    for stored in graph.initializer:
+        stored.name = names.get(stored.name, stored.name)
+    for node in graph.node:
+        node.input[:] = [names.get(name, name) for name in node.input]
 
 
 def _check(flat: Flat, graph: onnx.ModelProto, example: Any) -> None:

@@ -56,7 +56,7 @@ def for_budget(
         steps = order_steps(graph, worth, multiple, adaptive=not request.round_to, even=request.scope == "layer")
         return land(steps, lambda trial: room.load(predict(trial)), reach)
 
-    multiples = (request.round_to,) if request.round_to else _MULTIPLES[: 1 if "latency_ms" in room else None]
+    multiples = _multiples(request, room, predict)
     tries = [(multiple, _CAREFUL if steering else math.inf) for multiple in multiples]
     if steering:
         tries = [(multiples[0], 1)] if steering.rough else [*tries, (multiples[-1], math.inf)]
@@ -70,11 +70,16 @@ def for_budget(
     return keep
 
 
+def _multiples(request: Request, room: Budget, predict: CostModel) -> tuple[int, ...]:
+    """Only a latency budget says which CPU the model is for."""
+    return (request.round_to,) if request.round_to else (predict.multiple,) if "latency_ms" in room else _MULTIPLES
+
+
 def priced_steps(graph: ChannelGraph, scores: Scores, request: Request, room: Budget, predict: CostModel) -> Steps:
     """In about the order that a cut for this room would take them."""
 
     def steps(worth: Scores) -> Steps:
-        return order_steps(graph, worth, request.round_to or _MULTIPLES[0], adaptive=not request.round_to)
+        return order_steps(graph, worth, _multiples(request, room, predict)[0], adaptive=not request.round_to)
 
     def fill(worth: Scores) -> Mask:
         return land(steps(worth), lambda trial: room.load(predict(trial)), 1)

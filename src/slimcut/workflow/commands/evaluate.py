@@ -1,7 +1,6 @@
 """Score and time a model as it is: the `eval` command, and the figures that `export` gives."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,10 @@ from slimcut.data.copies import reportable
 from slimcut.data.dataset import Dataset
 from slimcut.data.images import Images
 from slimcut.deploy.measure import timings, torch_timings
-from slimcut.deploy.onnx.runtime import OnnxModel
+from slimcut.deploy.onnx.tracing import require_within_limit
+from slimcut.deploy.runnable import Runnable
+from slimcut.deploy.runtimes.converted import paths_of
+from slimcut.deploy.runtimes.table import runtime_of
 from slimcut.deploy.store import to_bytes
 from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
@@ -28,7 +30,14 @@ from slimcut.tasks.evaluation import evaluate
 from slimcut.workflow.config import DataOptions
 from slimcut.workflow.inputs.checks import check_task, choose_weights, find_misfeeding
 from slimcut.workflow.inputs.detectors import boxes_for
-from slimcut.workflow.inputs.matching import Matched, dataset_for, named_task, open_onnx, open_with_data, wrong_outputs
+from slimcut.workflow.inputs.matching import (
+    Matched,
+    dataset_for,
+    named_task,
+    open_exported,
+    open_with_data,
+    wrong_outputs,
+)
 from slimcut.workflow.inputs.reading import served
 from slimcut.workflow.inputs.unlabelled import model_labelled
 
@@ -57,9 +66,11 @@ def open_checked(
 ) -> tuple[Matched, Images, Batches]:
     """With a sample and the reported images.
 
-    Unless `strict`, they need labels, and a setting that the user typed only gets a warning.
+    `strict` is for an export. Otherwise they need labels, and a setting that the user typed only gets a warning.
     """
     matched = open_with_data(options, data)
+    if strict:
+        require_within_limit(matched.model)
     if matched.new_head:
         raise wrong_outputs(matched.dataset.classes)
     if "reported" in matched.dataset.unlabelled and not strict:
@@ -84,12 +95,12 @@ def open_checked(
     return matched, sample, reported
 
 
-def figures_of(model: nn.Module | OnnxModel, task: Task, images: Batches, split: str, target: Target) -> dict[str, Any]:
+def figures_of(model: nn.Module | Runnable, task: Task, images: Batches, split: str, target: Target) -> dict[str, Any]:
     """The fields of Evaluated that take data. `target` says how to time it."""
-    images = images.at_one_size() if isinstance(model, OnnxModel) else images
+    images = images.at_one_size() if isinstance(model, Runnable) else images
     found, example = evaluate(task, model, images), example_for(images.card, target.latency_batch)
-    if isinstance(model, OnnxModel):
-        runtime, [timing] = "ONNX Runtime", timings([partial(model, example)])
+    if isinstance(model, Runnable):
+        runtime, [timing] = model.runtime, timings([model.timed(example)])
     else:
         runtime, [timing] = "PyTorch", torch_timings([(model, example)], target.threads)
     return {
@@ -108,7 +119,7 @@ def figures_of(model: nn.Module | OnnxModel, task: Task, images: Batches, split:
 
 def evaluate_file(options: ModelOptions, data: DataOptions, target: Target, device: torch.device) -> Evaluated:
     path = Path(options.name).expanduser()
-    if path.suffix.lower() != ".onnx":
+    if not (engine := runtime_of(path.name)):
         matched, _, images = open_checked(options, data, device, strict=False)
         model = matched.model
         figures = figures_of(model, matched.task, images, matched.dataset.reported[0], target)
@@ -116,7 +127,7 @@ def evaluate_file(options: ModelOptions, data: DataOptions, target: Target, devi
         return Evaluated(
             bytes=size, params=count_params(model), macs=macs_on(model, example_for(images.card)), **figures
         )
-    runtime, card = open_onnx(options, target.threads)
+    runtime, card = open_exported(options, engine, target.threads)
     task: Task
     if card.detector:
         card, dataset = boxes_for(card, data)
@@ -132,4 +143,5 @@ def evaluate_file(options: ModelOptions, data: DataOptions, target: Target, devi
     if outputs not in (0, len(dataset.classes)):
         raise wrong_outputs(dataset.classes)
     images = served(_read(dataset, replace(card, classes=dataset.classes))[1], task, torch.device("cpu"))
-    return Evaluated(bytes=path.stat().st_size, **figures_of(runtime, task, images, dataset.reported[0], target))
+    size = sum(each.stat().st_size for each in paths_of(path, engine).values())
+    return Evaluated(bytes=size, **figures_of(runtime, task, images, dataset.reported[0], target))

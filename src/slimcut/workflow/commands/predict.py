@@ -1,4 +1,4 @@
-"""Run a saved model of either type on images, prepared as its file says."""
+"""Run a model or its exported file on images, prepared as its file says."""
 
 import io
 from pathlib import Path
@@ -14,13 +14,14 @@ from slimcut.data.images import Images
 from slimcut.data.mask_files import restored
 from slimcut.data.pixels import sides
 from slimcut.deploy.files import write_atomically
+from slimcut.deploy.runtimes.table import runtime_of
 from slimcut.errors import SlimcutError
 from slimcut.graph.example import tensors_in
 from slimcut.loading import ModelOptions
 from slimcut.tasks import Detect
 from slimcut.tasks.base import Predict
 from slimcut.tasks.evaluation import predictor
-from slimcut.workflow.inputs.matching import named_task, open_onnx, open_without_data, task_without_data
+from slimcut.workflow.inputs.matching import named_task, open_exported, open_without_data, task_without_data
 from slimcut.workflow.rundir.folder import require_replaceable
 
 
@@ -37,8 +38,8 @@ def predict(
     """A folder stands for all the images in it. Outputs that are pictures, such as masks, are written under `out`."""
     named = None if task_name == Detect.name else named_task(task_name)
     run: Predict
-    if options.name.lower().endswith(".onnx"):
-        run, card = open_onnx(options)
+    if engine := runtime_of(options.name):
+        run, card = open_exported(options, engine)
     else:
         model = open_without_data(options, named)[0]
         run, card = predictor(model, device), card_of(model)

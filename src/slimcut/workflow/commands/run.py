@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
@@ -12,6 +12,8 @@ import torch
 from slimcut.card import card_of, example_for
 from slimcut.data.boxes import write_boxes, yaml_in
 from slimcut.deploy.exporter import Exporter
+from slimcut.deploy.onnx.tracing import require_within_limit
+from slimcut.deploy.profiles.profile import read_profile
 from slimcut.devices import choose_device
 from slimcut.progress import log
 from slimcut.pruning.calibration import default_samples
@@ -36,14 +38,19 @@ from slimcut.workflow.stages.finetune import by_teacher_alone
 from slimcut.workflow.workers import assist
 
 _MODEL_FILES = {"run": (".safetensors", ".onnx"), "demo": (".safetensors", ".onnx"), "sweep": ()}
+_STEMS = {"run": "model", "sweep": "levels/remove-*"}
 _LIBRARIES = ("slimcut", "torch", "torchvision", "timm", "onnx", "onnxruntime")
 
 
 def carry_out(config: Config) -> Result | DryRun | None:
     """None on any rank but 0. All that can be checked is checked before anything is written, cheapest first."""
-    load_recipe(config.recipe, config.flags)
+    config = _with_profile(config)
+    engine = load_recipe(config.recipe, config.flags).deploy.engine
+    engine.require()
     device, read = choose_device(config.device), (config.model.name, config.model.weights, config.teacher)
     folder = RunFolder(config.out, _MODEL_FILES.get(config.command, (".safetensors",)), read)
+    if engine.convert and (stem := _STEMS.get(config.command)):
+        folder.promise(stem + each for each in engine.written)
     journal = Journal(folder.journal, config.started or time.monotonic())
     with joined(device) as team:
         torch.manual_seed(config.seed)
@@ -54,6 +61,8 @@ def carry_out(config: Config) -> Result | DryRun | None:
             folder.promise(names + ["data.yaml", "dataset"] * matched.dataset.new_ids, read_too)
         recipe = recipe_for(config, matched)
         needs = needs_of(config.command, recipe, card_of(matched.model).trained)
+        if needs.exports:
+            require_within_limit(matched.model)
         splits = choose_splits(matched, recipe.prune.points if config.command in ("run", "prune") else None)
         check_sizes(config.model.name, matched, splits, recipe, team.size)
         if not team.leads:
@@ -88,6 +97,14 @@ def carry_out(config: Config) -> Result | DryRun | None:
         return result
 
 
+def _with_profile(config: Config) -> Config:
+    """A profile's runtime, precision and threads hold unless others are typed, which it then refuses."""
+    typed = config.flags.get("deploy", {})
+    if "profile" not in typed:
+        return config
+    return replace(config, flags={**config.flags, "deploy": read_profile(typed["profile"]).settings | typed})
+
+
 def _facts(inputs: Inputs, recipe: Recipe, exporter: Exporter, journal: Journal, team: Team) -> Facts:
     return Facts(
         inputs.card.trained,
@@ -101,6 +118,7 @@ def _facts(inputs: Inputs, recipe: Recipe, exporter: Exporter, journal: Journal,
         exporter.samples,
         team.size,
         by_teacher_alone(recipe.finetune, inputs),
+        inputs.new_head,
         begun=frozenset((*journal.record.allotments, *journal.record.finished)),
     )
 
@@ -131,7 +149,10 @@ def _write_setup(config: Config, recipe: Recipe, calibration: int, made_split: b
         preprocessing=inputs.card.preprocessing(),
         calibration=calibration,
         recipe=asdict(recipe),
-        versions={"python": python_version(), **{name: version(name) for name in _LIBRARIES}},
+        versions={
+            "python": python_version(),
+            **{name: version(name) for name in (*_LIBRARIES, *recipe.deploy.engine.libraries)},
+        },
         settings=runner.journal.record.settings,
     )
     runner.folder.write_json("config.json", setup)

@@ -5,12 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
 from torch import nn
 
 from slimcut.card import USUAL_SIZE, Card, card_of, example_for, with_card
 from slimcut.data.dataset import Dataset, composed
 from slimcut.data.sources import Labels, open_data
-from slimcut.deploy.onnx.runtime import OnnxModel
+from slimcut.deploy.runnable import Runnable
+from slimcut.deploy.runtimes.converted import open_file
+from slimcut.deploy.runtimes.table import Runtime
 from slimcut.errors import SlimcutError
 from slimcut.graph.activation import ends_in_softmax
 from slimcut.graph.record import record_eval
@@ -139,15 +142,12 @@ def task_without_data(card: Card, shape: Sequence[int], named: Task | None) -> T
     return named or TASKS[card.task or (Segment.name if Segment().width(shape) else Classify.name)].for_model(card)
 
 
-def open_onnx(options: ModelOptions, threads: int | None = None) -> tuple[OnnxModel, Card]:
+def open_exported(options: ModelOptions, engine: Runtime, threads: int | None = None) -> tuple[Runnable, Card]:
     """With its complete preprocessing."""
-    path = Path(options.name).expanduser()
-    if not path.is_file():
-        raise SlimcutError(f"The model file {path} does not exist.")
-    runtime = OnnxModel(path, threads)
+    runtime = open_file(Path(options.name).expanduser(), engine, threads or torch.get_num_threads())
     card = complete(runtime.card, options, len(runtime.card.mean or options.mean or "rgb"))
     if (rows := _picked(card.classes, options.classes)) and len(rows) < len(card.classes or ()):
-        raise SlimcutError("An ONNX file's classes cannot be dropped. Give --classes with the .safetensors file.")
+        raise SlimcutError("An exported file's classes cannot be dropped. Give --classes with the .safetensors file.")
     softmax = ends_in_softmax(runtime(example_for(card))[0])  # a file from elsewhere does not say
     classes = card.classes if rows else options.classes or card.classes
     return runtime, replace(card, classes=classes, activation=card.activation or ("softmax" if softmax else None))

@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from slimcut.deploy.files import write_atomically
+from slimcut.deploy.runtimes.table import RUNTIMES, runtime_of
 from slimcut.errors import SlimcutError
 from slimcut.report.files import REPORT_FILES
 from slimcut.workflow.rundir.ownership import is_own, not_own
@@ -30,7 +31,13 @@ _OWN_FILES = (
     *("stages/round*-cut.safetensors", "stages/round*-tuned.safetensors", "stages/round*-plan.json"),
     *("levels/remove-*.safetensors", "levels/remove-*.onnx"),
 )
-_DETECTOR_FILES = ("model.pt", "levels/remove-*.pt", "data.yaml", "dataset")  # names that a user may well have too
+_SUFFIXES = (".pt", *(suffix for each in RUNTIMES.values() if each.convert for suffix in each.written))
+# Those of a detector or another runtime, which are names that a user may well have too.
+_OPTIONAL_FILES = (
+    *(stem + each for stem in ("model", "levels/remove-*") for each in _SUFFIXES),
+    "data.yaml",
+    "dataset",
+)
 
 
 def unpruned_beside(model: Path) -> Path:
@@ -53,7 +60,7 @@ class RunFolder:
 
     def __init__(self, out: Path, suffixes: tuple[str, ...], inputs: Iterable[Path | str | None] = ()) -> None:
         self._typed, out = out, out.expanduser()
-        self.single = out.suffix.lower() in (".safetensors", ".onnx")
+        self.single = out.suffix.lower() in (".safetensors", ".onnx") or bool(runtime_of(out.name))
         if self.single and suffixes != (out.suffix.lower(),):
             raise SlimcutError(
                 f"This command writes {' and '.join(suffixes) or 'several'} files, so --out cannot be {out}."
@@ -87,7 +94,7 @@ class RunFolder:
         planned = list(self.models.values())
         if self._keeps_records:
             planned += [path for pattern in _OWN_FILES for path in self.root.glob(pattern)]
-            planned += [path for pattern in _DETECTOR_FILES for path in self.root.glob(pattern) if is_own(path)]
+            planned += [path for pattern in _OPTIONAL_FILES for path in self.root.glob(pattern) if is_own(path)]
             planned += self.promised
         elif ".safetensors" in self.models:
             planned.append(unpruned_beside(self.models[".safetensors"]))
@@ -121,14 +128,14 @@ class RunFolder:
         files = (path for path in self._waiting.rglob("*") if path.is_file() and whole not in path.parents)
         written = [*(path for path in files if path.suffix != ".partial"), *[whole] * whole.is_dir()]
         new = {self.root / path.relative_to(self._waiting): path for path in written}
-        old = self._stale()
+        old = [path for path in self._stale() if is_own(path)]  # now, since one file may vouch for another
         require_replaceable(new, overwrite=True)
-        for path in (path for path in old if path.is_dir() and is_own(path)):
+        for path in (path for path in old if path.is_dir()):
             shutil.rmtree(path)
         for path, source in new.items():
             path.parent.mkdir(exist_ok=True)
             source.replace(path)
-        for path in (path for path in old if path not in new and is_own(path)):
+        for path in (path for path in old if path not in new and path.exists()):
             path.unlink()
         shutil.rmtree(self._waiting)
         self._replaces = False
@@ -140,7 +147,7 @@ class RunFolder:
     def drop_partial_files(self) -> None:
         """Those that a killed attempt was writing."""
         names = (
-            (*_OWN_FILES, *_DETECTOR_FILES)
+            (*_OWN_FILES, *_OPTIONAL_FILES)
             if self._keeps_records
             else [glob.escape(path.name) for path in self.models.values()]
         )

@@ -138,7 +138,8 @@ class Journal:
             return None
         try:
             checkpoint = unpack(path.read_bytes())
-            read_accuracies({"epochs": checkpoint["state"]["at"]["history"]})
+            if "moves" not in checkpoint["state"]:  # distilling in int8 has no epochs
+                read_accuracies({"epochs": checkpoint["state"]["at"]["history"]})
             return checkpoint["state"] if key_of(checkpoint["stage"]) == stage else None
         except (SafetensorError, ValueError, LookupError, TypeError) as error:
             raise self._damaged(path, error) from error

@@ -11,6 +11,7 @@ from safetensors import safe_open
 from slimcut.card import MAKER
 from slimcut.data.boxes import MARK, is_own_copy
 from slimcut.deploy.checkpoint import METADATA_KEY
+from slimcut.deploy.runtimes.converted import is_described
 from slimcut.errors import SlimcutError
 from slimcut.models.yolo.pickles import read_pickle
 from slimcut.report.tables import CSV_HEADINGS
@@ -21,6 +22,7 @@ _JSON_KEYS = (
     {"masks", "tensors"},  # a plan
     {"held_out", "validation"},  # split.json
     {"examples", "colours"},
+    {"slimcut", "sha256"},  # beside another runtime's files
 )
 
 
@@ -45,6 +47,7 @@ _TESTS: dict[str, Callable[[Path], bool]] = {
     ".png": _png,
     ".pt": lambda path: (read_pickle(path) or {}).get("maker") == MAKER,
     ".yaml": lambda path: path.read_text("utf-8").startswith(MARK),
+    **dict.fromkeys((".xml", ".bin", ".param", ".tflite"), is_described),
     "": is_own_copy,
 }
 

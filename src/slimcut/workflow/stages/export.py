@@ -2,10 +2,12 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import msgspec
 
 from slimcut.api import save
+from slimcut.deploy.int8.distil import Lessons
 from slimcut.errors import NothingCutError, UnreachableBudgetError
 from slimcut.metric import Metric
 from slimcut.progress import log
@@ -15,6 +17,7 @@ from slimcut.pruning.pruner import MISSED, PROTECT
 from slimcut.pruning.request import CHANNELS
 from slimcut.result import Figures, Latency
 from slimcut.units import format_duration
+from slimcut.workflow.lowering import lessons_from
 from slimcut.workflow.measuring import Measured, keep_masks, measure_files, precision_warnings, timed
 from slimcut.workflow.rundir.folder import unpruned_beside
 from slimcut.workflow.runner import Runner, Stage, State
@@ -56,10 +59,19 @@ class Export(Stage):
     budget: Budget
     trim: Cut
     limit: float | None  # the seconds that the user gave
+    after_distilling: float | None = None  # the seconds that it needs then; None if it does not distil
+
+    def _lessons(self, state: State, runner: Runner, key: str) -> Lessons | None:
+        if self.after_distilling is None or not self.limit:
+            return None
+        inputs, journal, end = runner.inputs.at(state.model), runner.journal, self.limit - self.after_distilling
+        lessons = lessons_from(inputs.training, inputs.validation, inputs.seed, lambda: end - journal.elapsed)
+        return replace(lessons, resume=journal.kept(key), keep=partial(journal.keep, key))
 
     def _measure(self, state: State, runner: Runner, key: str) -> _Files:
         stem = runner.folder.place(runner.folder.root / "model")
-        after = measure_files(state.model, stem, key, runner.inputs, runner.exporter, runner.journal, bool(self.limit))
+        where, lessons = (stem, key, runner.inputs), self._lessons(state, runner, key)
+        after = measure_files(state.model, *where, runner.exporter, runner.journal, bool(self.limit), lessons)
         (old, new), latency, drift = timed([*state.measured, after], runner.exporter)
         limits = dict(self.budget.limits)
         if "latency_ms" in self.settings.budget.shares:
@@ -107,7 +119,7 @@ class Export(Stage):
             )
         new = msgspec.structs.replace(new, masks=keep_masks(state.measured[0].model, after.model, inputs))
         figures = {"before": old, "after": new, "budget": dict(files.budget.limits), "latency": files.latency}
-        names = [*["model.pt"] * bool(inputs.card.detector), "model.safetensors", "model.onnx"]
+        names = [*["model.pt"] * bool(inputs.card.detector), *(f"model{each}" for each in after.suffixes)]
         return conclude_with_report(state, runner, after, names, **figures)
 
 

@@ -14,7 +14,7 @@ from slimcut.workflow.runner import Runner, Stage, State
 
 @dataclass(frozen=True, kw_only=True)
 class Baseline(Stage):
-    """Always in fp32: the model as given, or as it is after sparse training."""
+    """Always in fp32, in the same runtime: the model as given, or as it is after sparse training."""
 
     name: str = "measure before"
     sparsified: bool = False
@@ -22,7 +22,7 @@ class Baseline(Stage):
     def run(self, state: State, runner: Runner) -> State:
         inputs = runner.inputs
         model = state.model if self.sparsified else inputs.model
-        target = Target(latency_threads=runner.exporter.threads)
+        target = Target(latency_threads=runner.exporter.threads, runtime=runner.exporter.target.runtime)
         exporter = Exporter(model, inputs.example, target, tracer=runner.exporter.tracer)
         with TemporaryDirectory() as folder:
             before = measure_files(model, Path(folder, "model"), "before", inputs, exporter, runner.journal)

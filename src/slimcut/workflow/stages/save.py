@@ -41,11 +41,11 @@ class Save(Stage):
         new, state = {"score": made.score}, state.reported_as(made.score)
         failure = state.failure or overshoot(self.points, scores_of(given), scores_of(made), given.counts, inputs)
         if limit := self.budget.limits.get("latency_ms"):  # such a budget is one on the exported file
-            old["onnx_latency_ms"], new["onnx_latency_ms"] = exporter.uncut_ms, exporter.latency(state.model)
-            if new["onnx_latency_ms"] > limit:
-                failure = (
-                    f"Timed again, it takes {format_latency(new['onnx_latency_ms'])}, over {format_latency(limit)}."
-                )
+            kind = "predicted" if exporter.profile else "runtime" if exporter.target.engine.convert else "onnx"
+            key = f"{kind}_latency_ms"
+            old[key], new[key] = exporter.uncut_ms, exporter.latency(state.model)
+            if new[key] > limit:
+                failure = f"Timed again, it takes {format_latency(new[key])}, over {format_latency(limit)}."
         if exporter.target.precision == "int8":
             log.info(
                 "The model stays fp32 and trainable. `slimcut export --precision int8` writes the file that is int8."

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from slimcut.deploy.exporter import Exporter
-from slimcut.deploy.onnx.runtime import OnnxModel
+from slimcut.deploy.runnable import Runnable
 from slimcut.errors import NothingCutError, NotMetError, UnreachableBudgetError
 from slimcut.progress import log
 from slimcut.pruning.budget import Budget
@@ -132,11 +132,11 @@ class Search(Stage):
         return replace(state, scored=None, search=search, failure=None if best else failure)
 
 
-def _as_int8(model: nn.Module, inputs: Inputs, exporter: Exporter) -> OnnxModel:
-    """At the laxest tolerance that the finished file may have. What it keeps in float is forgotten again."""
-    kept, file = dict(exporter.kept), lowered(model, inputs, exporter, hurried=True).content
+def _as_int8(model: nn.Module, inputs: Inputs, exporter: Exporter) -> Runnable:
+    """What it keeps in float is forgotten again."""
+    kept, export = dict(exporter.kept), lowered(model, inputs, exporter, hurried=True)
     exporter.kept = kept
-    return OnnxModel(file, exporter.threads)
+    return exporter.opened(export)
 
 
 def _watched(model: nn.Module, inputs: Inputs) -> Evaluation:

@@ -73,8 +73,7 @@ class Level(Stage):
             limit=_LIMITS.get(self.level),
             val_score_recovered=cut.score,
             files=[
-                folder.as_typed(stem) + suffix
-                for suffix in (".safetensors", ".onnx", *[".pt"] * bool(inputs.card.detector))
+                folder.as_typed(stem) + suffix for suffix in (*found.suffixes, *[".pt"] * bool(inputs.card.detector))
             ],
             masks=keep_masks(state.model, tuned.model, inputs),
         )
