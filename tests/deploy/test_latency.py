@@ -1,6 +1,7 @@
 """Latency budgets and aligned widths. The clock is a stand-in that reads each real ONNX graph, so no test is timed."""
 
 import math
+from functools import partial
 
 import onnx
 import pytest
@@ -29,7 +30,7 @@ def milliseconds(source):
 @pytest.fixture
 def clock(monkeypatch):
     """Time passes only in ONNX Runtime's calls, and in the smallest ticks. `pace` makes the machine slower."""
-    state, create = {"now": 0.0, "pace": 1.0}, OnnxModel.__init__
+    state, create = {"now": 0.0, "pace": 1.0, "floats": 8}, OnnxModel.__init__
 
     def noting(self, source, threads=None):
         create(self, source, threads)
@@ -39,6 +40,8 @@ def clock(monkeypatch):
         return [measure.Timing(ms := state["pace"] * call.func.ms, (ms, ms)) for call in calls]
 
     monkeypatch.setattr(OnnxModel, "__init__", noting)
+    monkeypatch.setattr(OnnxModel, "timed", lambda self, *inputs: partial(self, *inputs))
+    monkeypatch.setattr("slimcut.deploy.exporter.vector_floats", lambda: state["floats"])
     for module in ("deploy.exporter", "deploy.onnx.layer_times"):
         monkeypatch.setattr(f"slimcut.{module}.timings", timings)
     _time.cache_clear()
@@ -84,6 +87,16 @@ def test_a_cut_lands_within_a_tenth_of_its_latency_budget(clock, budget, tmp_pat
     limit = 250 if budget == "250ms" else 0.6 * result.before.latency_ms
     assert 0.9 * limit <= milliseconds(tmp_path / "m.onnx") <= limit
     assert all(new % 8 == 0 for old, new in result.widths.values() if new != old)
+
+
+def test_widths_follow_the_cpu_under_a_latency_budget(clock):
+    model, widths = enliven(slimcut.create_model("vgg:128,M,128,128,M,256"), EXAMPLE), {}
+    for clock["floats"] in (8, 16):
+        widths[clock["floats"]] = [new for _, new in slimcut.prune(model, EXAMPLE, max_latency="50%").widths.values()][
+            :-1
+        ]
+    assert not any(each % 16 for each in widths[16])
+    assert any(each % 16 for each in widths[8])
 
 
 def test_a_latency_out_of_reach_names_the_least(clock):

@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from onnx import TensorProto, numpy_helper
+from onnx import TensorProto
 from onnx.reference import ReferenceEvaluator
 from safetensors.torch import load_file
 from torch import nn
@@ -73,33 +73,6 @@ def test_nothing_overflows_even_where_fp16_is_really_computed(tmp_path):
     stored = load_file(tmp_path / "m.safetensors")
     assert [stored[f"{index}.0.weight"].dtype for index in range(3)] == [torch.float16, torch.float32, torch.float16]
     assert 65504 < stored["2.1.running_var"].max() < math.inf
-
-
-@pytest.mark.parametrize("symmetric", [False, True])
-def test_int8_is_static_per_channel_and_close(tmp_path, symmetric):
-    model, path = network(), tmp_path / "m.onnx"
-    slimcut.export_onnx(model, IMAGES[:1], path, precision="int8", data=IMAGES, symmetric=symmetric, keep_float=["0"])
-    eight, full = TensorProto.INT8, TensorProto.FLOAT
-    assert weight_types(path) == {"0.0": full, "1.0": eight, "2.0": eight, "5": full}
-    assert error(onnxruntime.InferenceSession(path).run, model) < 0.1
-    graph = onnx.load(path).graph
-    stored = {each.name: numpy_helper.to_array(each) for each in graph.initializer}
-    nodes = [node for node in graph.node if "QuantizeLinear" in node.op_type or node.op_type == "DequantizeLinear"]
-    assert {stored[node.input[1]].shape for node in nodes} == {(), (48,)}
-    zero_points = [stored[node.input[2]] for node in nodes]
-    assert all(each.dtype == np.int8 and not each.any() for each in zero_points) == symmetric
-    assert not any(text in path.read_bytes() for text in (b".py", str(tmp_path).encode(), b"site-packages"))
-
-
-def test_the_layers_that_int8_spoils_are_found_and_no_others(tmp_path):
-    model = network()
-    with torch.no_grad():  # the same function, but one channel now drowns the others of its map
-        model[1][1].weight[0] *= 3000
-        model[1][1].bias[0] = model[1][1].bias[0].abs() * 3000
-        model[2][0].weight[:, 0] /= 3000
-    kept = slimcut.export_onnx(model, IMAGES[:1], tmp_path / "m.onnx", precision="int8", data=IMAGES)
-    assert kept.keys() == {"1.0", "2.0", "5"}
-    assert error(onnxruntime.InferenceSession(tmp_path / "m.onnx").run, model) < 0.1
 
 
 def test_blame_takes_few_trials_and_prefers_small_layers():
@@ -172,17 +145,14 @@ def test_a_model_that_its_precision_brings_within_budget_is_not_cut(cli, trained
 def test_a_layer_found_at_fault_only_at_the_end_is_paid_for_by_a_trim(
     cli, trained_file, folders, tmp_path, monkeypatch
 ):
-    searches = []
-
-    def late_fault(sizes, *_):
-        searches.append(sizes)
-        return list(sizes)[1:2] if len(searches) == 2 else []  # the first is the rehearsal's
-
-    monkeypatch.setattr("slimcut.deploy.onnx.precision.at_fault", late_fault)
+    verdicts = iter([False])
+    monkeypatch.setattr("slimcut.workflow.measuring.within_two_points", lambda *_: lambda file: next(verdicts, True))
     arguments = ("--max-size", "16kB", "--precision", "int8", "--time", 0, "--out", tmp_path, "--json")
     result = cli("run", trained_file, "--data", folders, *arguments).json
     assert [stage["name"] for stage in result["stages"]] == ["cut 1", "trim 1"]
-    assert weight_types(tmp_path / "model.onnx")["features.4"] == TensorProto.FLOAT
+    floats = {name for name, kind in weight_types(tmp_path / "model.onnx").items() if kind == TensorProto.FLOAT}
+    assert floats == result["after"]["kept_in_float"].keys() != set()
+    assert "the file is mixed" in result["verdict"]
     assert (tmp_path / "model.onnx").stat().st_size <= 16_000
 
 

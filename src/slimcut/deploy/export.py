@@ -18,7 +18,7 @@ from slimcut.deploy.onnx.file import Flat, Inputs, as_file, inputs_of, outputs_o
 from slimcut.deploy.onnx.halving import halved, overflowing
 from slimcut.deploy.onnx.layers import layers_of, with_own_biases
 from slimcut.deploy.onnx.program import Program
-from slimcut.deploy.onnx.tracing import Tracer
+from slimcut.deploy.onnx.tracing import Tracer, require_within_limit
 from slimcut.deploy.runnable import Runnable
 from slimcut.deploy.runtimes.converted import Files, converted, opened
 from slimcut.deploy.runtimes.source import Source
@@ -71,6 +71,7 @@ def export(
 
     Without `data`, a lower precision is neither calibrated nor compared: such a file is good only for measuring.
     """
+    require_within_limit(model)
     flat, runtime, inputs = Flat(model, example), target.engine, inputs_of(model, example)
     card = replace(card_of(model), activation=final_activation(flat, tuple(inputs)))
     checks = [inputs_of(model, each) for each in data.held_out or data.head] if data else [inputs]

@@ -65,7 +65,7 @@ def quantised(
     def fitted(floats: Collection[str]) -> Simulation:
         placement = place(program, scheme, {*keep, *floats})
         own = {name: ranges[whole.grids[name]] for name in placement.grids.values()}
-        mended = refitted(program, placement, {name: each.best for name, each in own.items()}, batches)
+        mended = refitted(program, placement, {name: each.best for name, each in own.items()}, batches, distance)
         plain = rounded(program, placement, {name: each.extremes for name, each in own.items()})
         return min(plain, mended, key=samples.harm)
 

@@ -59,10 +59,22 @@ def layers_of(program: Program) -> dict[Node, Layer]:
     layers = {}
     for node in (node for node in program.nodes if node.kind in WEIGHTED):
         weight, bias = (program.stored.get(name) for name in (*node.inputs, "")[1:3])
-        if torch.is_tensor(weight) and (weight.ndim == 2 or node.kind.startswith("Conv")):
+        if (
+            torch.is_tensor(weight)
+            and (weight.ndim == 2 or node.kind.startswith("Conv"))
+            and not _averages(node, program)
+        ):
             own = torch.is_tensor(bias) and bias.ndim == 1 and len(program.readers[node.inputs[2]]) == 1
             layers[node] = Layer(node, node.inputs[2] if own else None, len(program.readers[node.inputs[1]]) > 1)
     return layers
+
+
+def _averages(node: Node, program: Program) -> bool:
+    """Whether it only takes the mean of a distribution over bins, as a detector does to decode a distance."""
+    maker = program.makers.get(node.inputs[0])
+    while maker and maker.kind in ("Transpose", "Reshape"):
+        maker = program.makers.get(maker.inputs[0])
+    return node.kind == "Conv" and len(program.stored[node.inputs[1]]) == 1 and bool(maker and maker.kind == "Softmax")
 
 
 def with_own_biases(program: Program) -> Program:

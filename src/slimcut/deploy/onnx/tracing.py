@@ -40,7 +40,6 @@ class Tracer:
 
     def graph(self, flat: Flat, example: Any) -> onnx.ModelProto:
         """With a free batch size. A weight is named "model." and then as in the state dict."""
-        require_within_limit(flat)
         other = _at_another_size(flat, example) if self._free_size else None
         refills = [partial(_refilled, traced, flat) for traced in reversed(self._traced)]
         problems = []
@@ -58,7 +57,7 @@ class Tracer:
                 if attempt not in refills:
                     self._traced[1:] = [traced]
                 return graph
-        if isinstance(first := problems[len(refills)], ExportError):
+        if isinstance(first := problems[len(refills)], ExportError) and not self._free_size:
             raise first
         free = " with a free height and width" * self._free_size
         raise ExportError(
@@ -104,7 +103,22 @@ class _WrittenOut(TorchFunctionMode):
         return scores.softmax(-1) @ given["value"]
 
 
-class _Unfused(Flat):
+class _Averaged(TorchFunctionMode):
+    """Global pooling of a map with its channels last would be exported with a gather, which converters lack."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.adaptive_avg_pool2d and len(args) == 2 and args[1] in (1, (1, 1), [1, 1]):
+            return args[0].mean((-1, -2), True)
+        return func(*args, **(kwargs or {}))
+
+
+class _Fused(Flat):
+    def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        with _Averaged():
+            return super().forward(*inputs)
+
+
+class _Unfused(_Fused):
     def forward(self, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         with _WrittenOut():
             return super().forward(*inputs)
@@ -112,7 +126,7 @@ class _Unfused(Flat):
 
 def _trace(flat: Flat, example: Any, fixed: bool, unfused: bool, free_size: bool) -> onnx.ModelProto:
     """A model that looks something up by its input's shape can be traced only at a `fixed` batch size."""
-    flat = (_Unfused if unfused else Flat)(flat.model, example)  # a copy: tracing leaves stand-ins in its caches
+    flat = (_Unfused if unfused else _Fused)(flat.model, example)  # a copy: tracing leaves stand-ins in its caches
     inputs = inputs_of(flat.model, example, _FIXED_BATCH if fixed else 2)  # a size of 1 would be taken as fixed
     # Whatever the model caches is now for another size, so it is worked out anew in the trace.
     count = len(outputs_of(flat, *inputs_of(flat.model, example, 3)))

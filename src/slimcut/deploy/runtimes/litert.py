@@ -1,7 +1,11 @@
-"""Write a .tflite file with litert-torch. It takes images with their channels last, as LiteRT's layers do."""
+"""Write a .tflite file with litert-torch. It takes images with their channels last, as LiteRT's layers do.
+
+Every constant is handed over contiguous. The converter knows them by address, and confuses its own passing copies.
+"""
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib import import_module
 from typing import Any
 
@@ -31,7 +35,11 @@ class _Int8(nn.Module):
 
     def __init__(self, simulation: Simulation) -> None:
         super().__init__()
-        self._simulation = simulation
+        stored = {
+            name: each.contiguous() if torch.is_tensor(each) else each
+            for name, each in simulation.program.stored.items()
+        }
+        self._simulation = replace(simulation, program=replace(simulation.program, stored=stored))
         self._weights = {
             layer.weight: (
                 steps := simulation.steps[layer.weight].flatten().clone(),
@@ -78,6 +86,7 @@ def _rounded(values: torch.Tensor, grid: Grid) -> torch.Tensor:
 
 def convert(source: Source) -> dict[str, bytes]:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # it changes no file, and would be announced
     with quiet():
         converter = import_module("litert_torch")
         converter.config.show_progress, static = False, None
@@ -101,4 +110,6 @@ def convert(source: Source) -> dict[str, bytes]:
 def _warmed(flat: Flat, inputs: Inputs) -> Flat:
     """Whatever it caches by its input's shape is then there, and no stand-in of the converter's gets into it."""
     outputs_of(flat, *inputs)
+    for each in (*flat.parameters(), *flat.buffers()):
+        each.data = each.data.contiguous()
     return flat
