@@ -48,8 +48,7 @@ def by_nncf(path, images, fast):
     openvino = import_openvino()
     import nncf
 
-    model = openvino.Core().read_model(path)
-    model.reshape(list(images[0].shape))
+    model = openvino.convert_model(path, input=list(images[0].shape))
     if fast is not None:
         model = nncf.quantize(model, nncf.Dataset(images), fast_bias_correction=fast)
     openvino.save_model(model, path.with_suffix(".xml"), compress_to_fp16=False)

@@ -15,6 +15,7 @@ from torch import nn
 
 import slimcut
 from benchmarks.vgg_cifar10 import onnx_accuracy
+from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.int8 import distil, quantise, refit
 from slimcut.deploy.int8.equalise import equalised
 from slimcut.deploy.int8.placement import Scheme, place
@@ -22,6 +23,7 @@ from slimcut.deploy.int8.qdq import as_qdq
 from slimcut.deploy.onnx.layers import with_own_biases
 from slimcut.deploy.onnx.runtime import OnnxModel
 from slimcut.deploy.samples import Samples
+from slimcut.deploy.target import Target
 from slimcut.pruning.distance import Distance
 from slimcut.tasks import Classify
 from slimcut.workflow.lowering import within_two_points
@@ -105,7 +107,7 @@ def test_the_symmetric_form_quantises_each_shortcut_and_not_its_branch(tmp_path)
 @pytest.mark.parametrize("activation", [nn.ReLU, nn.Hardswish, nn.SiLU])
 def test_equalising_changes_weights_and_not_the_function(activation, between):
     program, samples = prepared(mobile(activation, spread=100))
-    other = equalised(program, place(program, Scheme(between=between)), BATCHES, Distance())
+    other, _ = equalised(program, place(program, Scheme(between=between)), BATCHES, Distance())
     name = "model.1.expand.0.weight"
     assert len(other.nodes) > len(program.nodes) or not torch.equal(other.stored[name], program.stored[name])
     torch.testing.assert_close(other([UNSEEN]), samples.wanted[0], atol=1e-4, rtol=1e-4)
@@ -122,8 +124,24 @@ def test_the_simulation_is_what_the_file_computes_and_each_step_gains(monkeypatc
     assert Distance()(whole([UNSEEN]), file(UNSEEN)) / len(UNSEEN) < samples.harm(whole)
     monkeypatch.setattr(quantise, "refitted", lambda *given: refit.rounded(*given[:3]))
     unfitted = made()
-    monkeypatch.setattr(quantise, "equalised", lambda program, *_: program)
+    monkeypatch.setattr(quantise, "equalised", lambda program, *_: (program, []))
     assert samples.harm(whole) < 0.9 * samples.harm(unfitted) < 0.2 * samples.harm(made())
+
+
+def test_a_stand_in_has_the_multiplications_that_were_planned_and_the_file_no_others():
+    model = mobile(spread=100)[:3]
+    exporter = Exporter(model, IMAGES[:2], Target("int8"))
+
+    def products(export):
+        return sum(node.op_type == "Mul" for node in onnx.load_from_string(export.onnx).graph.node)
+
+    exporter.planned = []
+    fewest = products(exporter.stand_in(model))
+    assert products(exporter.exported(model, SEEN)) == fewest
+    exporter.plan_equalising(model, SEEN, Distance())
+    stand_in, real = exporter.stand_in(model), exporter.exported(model, SEEN)
+    assert (products(stand_in), stand_in.size) == (products(real), real.size)
+    assert products(real) > fewest
 
 
 def test_distilling_mends_plain_rounding_and_resumes(monkeypatch):
@@ -227,7 +245,7 @@ def test_a_run_needs_no_budget_and_spends_its_time_distilling(cli, trained_file,
         cli(*command, status=130)
     done = cli(*command)
     after = json.loads((tmp_path / "result.json").read_text())["after"]
-    assert "12 steps in int8" in done.stderr
+    assert "to step 12," in done.stderr
     assert (after["params"], after["kept_in_float"], done.json["verdict"]) == (
         done.json["before"]["params"],
         {},

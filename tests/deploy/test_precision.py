@@ -88,9 +88,11 @@ def test_blame_takes_few_trials_and_prefers_small_layers():
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-def test_several_inputs_and_outputs(precision, tmp_path):
-    pattern = PATTERNS["two inputs, dict output"]
+@pytest.mark.parametrize("name", ["two inputs, dict output", "unpooling"])
+def test_several_inputs_and_outputs(precision, name, tmp_path):
+    pattern = PATTERNS[name]
     data = [tuple(torch.randn(32, *shape[1:]) for shape in pattern.shapes) for _ in range(4)]
+    data = data if len(pattern.shapes) > 1 else [each for [each] in data]
     model = enliven(pattern.build(), data[0])
     slimcut.export_onnx(model, pattern.example(), tmp_path / "m.onnx", precision=precision, data=data)
     assert set(weight_types(tmp_path / "m.onnx").values()) - {TensorProto.FLOAT}

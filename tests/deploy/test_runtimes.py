@@ -48,7 +48,7 @@ class Segmenter(nn.Module):
         self.up, self.masks, self.tags = nn.ConvTranspose2d(64, 16, 2, 2), nn.Conv2d(80, 3, 1), nn.Linear(64, 4)
 
     def forward(self, x):
-        x = self.down(x)
+        x = torch.cat(self.down(x).chunk(2, 1)[::-1], 1)
         both = torch.cat([self.up(x), nn.functional.interpolate(x, scale_factor=2)], 1)
         return self.masks(both), self.tags(x.mean((2, 3))).sigmoid()
 

@@ -127,7 +127,7 @@ def show_figures(result: Evaluated) -> None:
     _print(
         *(f"{name:<11}{show(found)}" for key, (name, show) in _ROWS.items() if (found := getattr(result, key, None)))
     )
-    _print(*_conditions(result, result), *[f"Wrote {' and '.join(result.files)}."] * bool(result.files))
+    _print(*_conditions(result, result), *[f"Wrote {', '.join(result.files)}."] * bool(result.files))
 
 
 def show_file(result: Mapping[str, str]) -> None:

@@ -12,7 +12,7 @@ from slimcut.card import card_of
 from slimcut.deploy.int8.distil import Lessons
 from slimcut.deploy.int8.equalise import allowance
 from slimcut.deploy.int8.qdq import as_qdq
-from slimcut.deploy.int8.quantise import quantised, sketched
+from slimcut.deploy.int8.quantise import balanced, quantised, sketched
 from slimcut.deploy.int8.simulation import Simulation
 from slimcut.deploy.onnx.file import Flat, Inputs, as_file, inputs_of, outputs_of, require_same_outputs
 from slimcut.deploy.onnx.halving import halved, overflowing
@@ -42,6 +42,7 @@ class Care:
     strictness: float = 1  # divides fp16's tolerance
     will_do: Callable[[Runnable], bool] | None = None  # for an int8 file; by default its distance decides
     lessons: Lessons | None = None
+    planned: Collection[str] | None = None  # the only places at which equalising may add a multiplication
 
 
 @dataclass(frozen=True)
@@ -77,8 +78,7 @@ def export(
     checks = [inputs_of(model, each) for each in data.held_out or data.head] if data else [inputs]
     graph, samples = tracer.graph(flat, (data.held_out or data.head)[0] if data else example), None
     if data and target.precision != "fp32":
-        batches = [inputs_of(model, each) for each in data.head]
-        samples = Samples(batches, checks, [outputs_of(flat, *each) for each in checks], data.distance)
+        samples = _samples(flat, data)
 
     def written(graph: onnx.ModelProto, simulation: Simulation | None = None) -> Export:
         content = as_file(graph, card, target.free_size)
@@ -103,6 +103,26 @@ def export(
     return result
 
 
+def _samples(flat: Flat, data: Calibration) -> Samples:
+    batches, checks = (
+        [inputs_of(flat.model, each) for each in part] for part in (data.head, data.held_out or data.head)
+    )
+    return Samples(batches, checks, [outputs_of(flat, *each) for each in checks], data.distance)
+
+
+@plain_modes()
+def multiplications(
+    model: nn.Module, example: Any, target: Target, keep: Collection[str], data: Calibration, tracer: Tracer
+) -> list[str]:
+    """The places at which equalising this model adds one."""
+    program = with_own_biases(Program.of(tracer.graph(flat := Flat(model, example), example)))
+    return (
+        balanced(program, target.scheme, keep, _samples(flat, data))[1]
+        if allowance(program, target.scheme.between)
+        else []
+    )
+
+
 def _int8(
     program: Program,
     target: Target,
@@ -116,8 +136,9 @@ def _int8(
     lacking = (each.name for each in layers_of(program).values() if scheme.lacks(each, program.stored[each.weight]))
     kept = {name: f"{runtime.title} has no int8 form for it" for name in lacking if name not in keep}
     if samples is None:
-        sketch = sketched(program, scheme, {*keep, *kept}, inputs)
-        return replace(written(as_qdq(sketch), sketch), kept=kept, spare=allowance(program, scheme.between))
+        sketch = sketched(program, scheme, {*keep, *kept}, inputs, care.planned or ())
+        spare = allowance(program, scheme.between) if care.planned is None else 0
+        return replace(written(as_qdq(sketch), sketch), kept=kept, spare=spare)
 
     @cache
     def checked(simulation: Simulation) -> tuple[Export, Runnable, float]:
@@ -133,6 +154,6 @@ def _int8(
         (_, run, harm), first = checked(simulation), samples.wanted[0][0]
         return care.will_do(run) if care.will_do else harm <= (_SCORES_TOLERANCE if first.ndim == 2 else _TOLERANCE)
 
-    found = quantised(program, scheme, {*keep, *kept}, samples, will_do, care.lessons)
+    found = quantised(program, scheme, {*keep, *kept}, samples, will_do, care.lessons, care.planned)
     kept |= dict.fromkeys(found.floats, "with it in int8, too much is lost")
     return replace(checked(found.simulation)[0], kept=kept, steps=found.steps)

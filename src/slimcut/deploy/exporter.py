@@ -11,7 +11,7 @@ from torch import nn
 
 from slimcut.card import card_of, updated
 from slimcut.deploy.checkpoint import serialise
-from slimcut.deploy.export import Care, Export, export
+from slimcut.deploy.export import Care, Export, export, multiplications
 from slimcut.deploy.measure import Timing, timings
 from slimcut.deploy.onnx import fp16
 from slimcut.deploy.onnx.file import inputs_of
@@ -59,6 +59,7 @@ class Exporter:
         self.target, self._example, self._onnx_optional = target, example, onnx_optional
         self.tracer, self._size = tracer or Tracer(target.free_size), card_of(model).image_size
         self.kept: dict[str, str] = {}  # with the reasons
+        self.planned: list[str] | None = None  # see `plan_equalising`
         self._heads: list[str] = []
         if target.precision != "fp32":
             if any(each.is_floating_point() and each.dtype != torch.float32 for each in model.parameters()):
@@ -103,13 +104,34 @@ class Exporter:
             return self.stand_in(model)
         example = self._example_for(model)
         calibration = Calibration([example] if data is None else data, example, self.samples, distance)
-        result = export(model, example, self.target, self._kept_in(model), calibration, self.tracer, care or Care())
+        result = export(
+            model,
+            example,
+            self.target,
+            self._kept_in(model),
+            calibration,
+            self.tracer,
+            replace(care or Care(), planned=self.planned),
+        )
         self.kept |= result.kept
         return replace(result, kept=self._kept_in(model))
 
+    def plan_equalising(self, model: nn.Module, data: Iterable[Any], distance: Distance) -> None:
+        """Settle on the uncut model where int8 takes more multiplications, so that its cuts are measured with them."""
+        calibration = Calibration(data, self._example, self.samples, distance)
+        self.planned = multiplications(model, self._example, self.target, self.kept, calibration, self.tracer)
+
     def stand_in(self, model: nn.Module) -> Export:
         """As large and as fast as the real files, and in fp32 the same."""
-        return export(model, self._example_for(model), self.target, self._kept_in(model), None, self.tracer, Care())
+        return export(
+            model,
+            self._example_for(model),
+            self.target,
+            self._kept_in(model),
+            None,
+            self.tracer,
+            Care(planned=self.planned),
+        )
 
     def opened(self, export: Export) -> Runnable:
         return opened(self.target.engine, export.files, self.threads)

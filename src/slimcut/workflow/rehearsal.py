@@ -29,6 +29,7 @@ def rehearse(
         speeds = Speeds(trial, journal.loading, journal.elapsed, scoring, seconds)
     whole = speeds.trial.whole
     exporter.kept |= speeds.trial.kept
+    exporter.planned = speeds.trial.planned
     if whole.latency_ms and not exporter.uncut:
         exporter.anchor(model)
         exporter.uncut_ms = whole.latency_ms

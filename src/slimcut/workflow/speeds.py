@@ -35,6 +35,7 @@ class Trial(Struct, frozen=True):
     export: float = 0  # seconds, once the network has been traced
     kept: dict[str, str] = {}  # the layers that must stay fp32
     pins: list[str] | None = None
+    planned: list[str] | None = None  # where int8 takes more multiplications
 
 
 class Speeds(Struct, frozen=True):
@@ -59,6 +60,10 @@ def try_cuts(inputs: Inputs, exporter: Exporter, requests: Sequence[Request], tr
     if exporter.target.precision == "fp16" and inputs.card.trained and (exports or measured):
         # The layers that stay in float count in size and time.
         exporter.exported(model, inputs.calibration, inputs.task.distance(inputs.card.activation), Care(_STRICTNESS))
+    if exporter.target.precision == "int8" and exports and measured:
+        exporter.planned = []
+        if inputs.card.trained:
+            exporter.plan_equalising(model, inputs.calibration, inputs.task.distance(inputs.card.activation))
     if not requests:
         return Trial(Cost(count_params(model), 0, 0), export=export, kept=dict(exporter.kept))
     if "latency_ms" in budget:
@@ -79,7 +84,7 @@ def try_cuts(inputs: Inputs, exporter: Exporter, requests: Sequence[Request], tr
                 raise
     pins = [line for group in pruner.graph.groups for line in group.describe_pins()]
     pins += pruner.graph.describe_heads()
-    return Trial(whole, time.monotonic() - start, export, dict(exporter.kept), pins)
+    return Trial(whole, time.monotonic() - start, export, dict(exporter.kept), pins, exporter.planned)
 
 
 def time_epoch(model: nn.Module, inputs: Inputs, schedule: Schedule, limit: float | None, processes: int) -> float:

@@ -97,8 +97,8 @@ def distilled(start: Simulation, teacher: Program, distance: Distance, lessons: 
                 lessons.keep({"steps": steps, "done": done, "moves": {n: m.detach() for n, m in student.moves.items()}})
                 saved = time.monotonic()
     log.info(
-        f"{steps:,} steps in int8 took the distance from the float model from {first[0]:.3g} to {best[0]:.3g}."
+        f"Distilling in int8, to step {steps:,}, took the distance from {first[0]:.3g} to {best[0]:.3g}."
         if best[2]
-        else f"{steps:,} steps in int8 came no nearer to the float model, so they are not kept."
+        else f"Distilling in int8, to step {steps:,}, came no nearer to the float model, so it is not kept."
     )
     return best[1:]

@@ -7,7 +7,7 @@ grid since the gate saturates.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -40,6 +40,18 @@ class _Group:
     consumers: list[Layer] = field(default_factory=list)
     swishes: list[Node] = field(default_factory=list)  # that need a multiplication before or after them
     free: bool = True
+
+    @property
+    def name(self) -> str:
+        """The same in every cut of the network."""
+        return self.consumers[0].name
+
+    def width(self, program: Program) -> int:
+        reader = self.consumers[0]
+        return reader.groups * int(reader.rows(program.stored[reader.weight]).shape[1])
+
+    def added_bytes(self, program: Program) -> int:
+        return len(self.swishes) * (_NODE_BYTES + 4 * self.width(program))
 
 
 def _gated(node: Node, program: Program) -> tuple[str, Node] | None:
@@ -101,11 +113,7 @@ def _groups(program: Program, between: bool) -> list[_Group]:
 
 def allowance(program: Program, between: bool) -> int:
     """The bytes that equalising may add to the file, so that its size can be planned without data."""
-    sizes = []
-    for group in _groups(program, between):
-        reader = group.consumers[0]
-        width = reader.groups * reader.rows(program.stored[reader.weight]).shape[1]
-        sizes += [_NODE_BYTES + 4 * width] * len(group.swishes)
+    sizes = [each.added_bytes(program) for each in _groups(program, between) if each.swishes]
     weights = sum(program.stored[layer.weight].numel() for layer in layers_of(program).values())
     return min(sum(sizes), max(sum(sizes[:_ALLOWED_NODES]), int(_ALLOWED_SHARE * weights)))
 
@@ -172,26 +180,53 @@ def _best(
     return (gain, scales) if gain > _WORTH_A_NODE * len(group.swishes) else None
 
 
-def equalised(program: Program, placement: Placement, batches: Sequence[Inputs], distance: Distance) -> Program:
-    """The same function, but for values that a ReLU6 now clips and did not on these batches."""
-    groups = _groups(program, between := placement.scheme.between)
+def equalised(
+    program: Program,
+    placement: Placement,
+    batches: Sequence[Inputs],
+    distance: Distance,
+    planned: Collection[str] | None = None,
+) -> tuple[Program, list[str]]:
+    """The same function, but for values that a ReLU6 now clips and did not on these batches.
+
+    With it come the names of the groups that took a multiplication. If some were `planned`, only those may.
+    """
+    every = _groups(program, between := placement.scheme.between)
+    groups = [each for each in every if planned is None or not each.swishes or each.name in planned]
     names = {name for each in groups for name in (*each.tensors, *(layer.node.output for layer in each.consumers))}
     seen = survey_channels(program, names, batches, distance)
     for node in (node for each in groups for node in each.swishes if between):
         seen[node.inputs[0]].low.clamp_(min=_SATURATION[node.kind])
     found = [(*best, each) for each in groups if (best := _best(each, seen, program, placement))]
-    stored, room, replaced = dict(program.stored), allowance(program, between), dict[Node, list[Node]]()
+    chosen, room = [], allowance(program, between) if planned is None else math.inf
     for _, scales, group in sorted(found, key=lambda each: -each[0]):
-        if (size := len(group.swishes) * (_NODE_BYTES + 4 * len(scales))) > room:
-            continue
-        room -= size
+        if (size := group.added_bytes(program)) <= room:
+            room -= size
+            chosen.append((group, scales))
+    return _scaled(program, chosen, between, batches[0]), [group.name for group, _ in chosen if group.swishes]
+
+
+def as_if_equalised(program: Program, between: bool, planned: Collection[str], inputs: Inputs) -> Program:
+    """With the multiplications of those groups, and scales of no use that no converter can fold away."""
+    groups, chance = (
+        (each for each in _groups(program, between) if each.swishes and each.name in planned),
+        torch.Generator().manual_seed(0),
+    )
+    return _scaled(
+        program, [(each, 1 + torch.rand(each.width(program), generator=chance)) for each in groups], between, inputs
+    )
+
+
+def _scaled(program: Program, chosen: Sequence[tuple[_Group, torch.Tensor]], between: bool, inputs: Inputs) -> Program:
+    stored, replaced, shapes = dict(program.stored), dict[Node, list[Node]](), program.shapes(inputs) if chosen else {}
+    for group, scales in chosen:
         for layer in group.consumers:
             stored[layer.weight] = _divided(layer, stored[layer.weight], scales)
         for layer in group.producers:
             stored[layer.weight] = stored[layer.weight] * scales.view_as(layer.peaks(stored[layer.weight]))
             stored[str(layer.bias)] = stored[str(layer.bias)] * scales
         for node in group.swishes:
-            sides = [1] * (seen[node.inputs[0] if between else node.output].axes - 2)
+            sides = [1] * (len(shapes[node.output]) - 2)
             stored[f"{node.output}.by"] = (1 / scales if between else scales).view(1, -1, *sides)
             replaced[node] = (_with_old_input if between else _with_scaled_output)(node)
     return replace(program, nodes=[new for node in program.nodes for new in replaced.get(node, [node])], stored=stored)

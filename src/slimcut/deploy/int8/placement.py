@@ -55,7 +55,7 @@ def place(program: Program, scheme: Scheme, keep: Collection[str] = ()) -> Place
     gates = set()
 
     def give(node: Node, integer: set[str]) -> None:
-        for name in node.outputs:
+        for name in node.outputs[: 1 if node.kind == "MaxPool" else None]:  # its second holds places
             readers = program.readers.get(name, [])
             alone = len(readers) == 1 and node.kind not in _MOVES and name not in program.outputs
             if alone and readers[0] not in ending and _is_fused(readers[0], program):

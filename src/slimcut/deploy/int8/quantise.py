@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from slimcut.deploy.int8.distil import Lessons, distilled
-from slimcut.deploy.int8.equalise import equalised
+from slimcut.deploy.int8.equalise import as_if_equalised, equalised
 from slimcut.deploy.int8.gates import with_plain_gates
 from slimcut.deploy.int8.placement import Placement, Scheme, place
 from slimcut.deploy.int8.ranges import Range, find_ranges
@@ -37,11 +37,24 @@ def _placed(program: Program, scheme: Scheme, keep: Collection[str], inputs: Inp
 
 
 @torch.no_grad()
-def sketched(program: Program, scheme: Scheme, keep: Collection[str], inputs: Inputs) -> Simulation:
+def sketched(
+    program: Program, scheme: Scheme, keep: Collection[str], inputs: Inputs, planned: Collection[str] = ()
+) -> Simulation:
     """With the form of the real thing and none of its accuracy, for measuring."""
-    program, placement = _placed(program, scheme, keep, inputs)
+    program, placement = _placed(as_if_equalised(program, scheme.between, planned, inputs), scheme, keep, inputs)
     ranges = find_ranges(program, placement, [inputs], None)
     return rounded(program, placement, {name: each.extremes for name, each in ranges.items()})
+
+
+@torch.no_grad()
+def balanced(
+    original: Program, scheme: Scheme, keep: Collection[str], samples: Samples, planned: Collection[str] | None = None
+) -> tuple[Program, list[str]]:
+    """What `equalised` gives, if that computes the same on the held-out samples."""
+    with progress_bar("equalising channels"):
+        some = samples.batches[: max(1, len(samples.batches) // 4)]
+        program, names = equalised(original, place(original, scheme, keep), some, samples.distance, planned)
+        return (program, names) if samples.harm(program) < _SAME else (original, [])
 
 
 @torch.no_grad()
@@ -52,15 +65,14 @@ def quantised(
     samples: Samples,
     will_do: Callable[[Simulation], bool],
     lessons: Lessons | None = None,
+    planned: Collection[str] | None = None,
 ) -> Quantised:
-    """`keep` names the layers that stay float in any case."""
-    batches, distance, quarter = samples.batches, samples.distance, max(1, len(samples.batches) // 4)
-    with progress_bar("equalising channels"):
-        program = equalised(original, place(original, scheme, keep), batches[:quarter], distance)
-        program = program if samples.harm(program) < _SAME else original
+    """`keep` names the layers that stay float in any case. `planned` is as for `equalised`."""
+    batches, distance = samples.batches, samples.distance
+    program = balanced(original, scheme, keep, samples, planned)[0]
     with progress_bar("choosing ranges"):
         program, whole = _placed(program, scheme, keep, batches[0])
-        ranges = find_ranges(program, whole, batches[: 3 * quarter + 1], distance)
+        ranges = find_ranges(program, whole, batches[: 3 * len(batches) // 4 + 1], distance)
 
     def fitted(floats: Collection[str]) -> Simulation:
         placement = place(program, scheme, {*keep, *floats})

@@ -64,15 +64,14 @@ class Channels:
     high: torch.Tensor
     variance: torch.Tensor
     information: torch.Tensor  # summed over a sample's places
-    axes: int
 
 
 def survey_channels(
     program: Program, names: Collection[str], batches: Sequence[Inputs], distance: Distance
 ) -> dict[str, Channels]:
-    parts, axes = dict[str, list[torch.Tensor]](), dict[str, int]()
+    parts: dict[str, list[torch.Tensor]] = {}
     for name, values, information in sensitivities(program, names, batches, distance):
-        rows, axes[name] = values.movedim(1, -1).flatten(0, -2), values.ndim
+        rows = values.movedim(1, -1).flatten(0, -2)
         summed = torch.zeros(rows.shape[1]) if information is None else information.movedim(1, -1).flatten(0, -2).sum(0)
         found = rows.amin(0), rows.amax(0), rows.mean(0), rows.square().mean(0), summed
         parts.setdefault(name, []).append(torch.stack(found))
@@ -80,7 +79,5 @@ def survey_channels(
     for name, each in parts.items():
         low, high, mean, square, summed = torch.stack(each, 1)
         variance = (square.mean(0) - mean.mean(0) ** 2).clamp_min(0)
-        channels[name] = Channels(
-            low.amin(0).clamp_max(0), high.amax(0).clamp_min(0), variance, summed.sum(0), axes[name]
-        )
+        channels[name] = Channels(low.amin(0).clamp_max(0), high.amax(0).clamp_min(0), variance, summed.sum(0))
     return channels
