@@ -20,7 +20,8 @@ def blocks(page, language):
 
 
 def commands(page):
-    lines = (line for block in blocks(page, "sh") for line in block.splitlines())
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    lines += re.findall(r"\| `(slimcut run [a-z][^`]*)` \|\n", (ROOT / page).read_text("utf-8"))
     return [shlex.split(line)[1:] for line in lines if line.startswith("slimcut ")]
 
 

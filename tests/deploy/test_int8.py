@@ -42,6 +42,13 @@ def exported(model, path, **options):
     return kept, OnnxModel(path)(UNSEEN)[0]
 
 
+def as_it_runs(path):
+    options = onnxruntime.SessionOptions()
+    options.optimized_model_filepath, options.log_severity_level = str(path.with_name("fused.onnx")), 4
+    onnxruntime.InferenceSession(path, options)
+    return Counter(node.op_type for node in onnx.load(options.optimized_model_filepath).graph.node)
+
+
 def prepared(model):
     program = with_own_biases(program_of(model)[0])
     return program, Samples(BATCHES, [[UNSEEN]], [program([UNSEEN])], Distance())
@@ -65,11 +72,13 @@ def test_everything_between_the_layers_is_bracketed_and_onnx_runtime_fuses_them_
         node for node in graph.node if node.op_type not in ("QuantizeLinear", "DequantizeLinear", "Relu", "Clip")
     ):
         assert {makers.get(name, "DequantizeLinear") for name in node.input} == {"DequantizeLinear"}, node
-    options = onnxruntime.SessionOptions()
-    options.optimized_model_filepath, options.log_severity_level = str(tmp_path / "fused.onnx"), 4
-    onnxruntime.InferenceSession(path, options)
-    kinds = Counter(node.op_type for node in onnx.load(tmp_path / "fused.onnx").graph.node)
+    kinds = as_it_runs(path)
     assert (kinds["QLinearConv"], kinds["QGemm"], kinds["Conv"], kinds["Add"]) == (12, 1, 0, 0)
+
+
+def test_onnx_runtime_leaves_a_named_layer_in_float(tmp_path):
+    exported(mobile(nn.ReLU), path := tmp_path / "m.onnx", keep_float=["2.expand"])
+    assert as_it_runs(path)["QLinearConv"] == 11
 
 
 @pytest.mark.parametrize("symmetric", [False, True])

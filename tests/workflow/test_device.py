@@ -49,6 +49,13 @@ def test_a_classifier_is_cut_and_distilled_there_and_its_images_move_once(cli, t
     cli("predict", tmp_path / "model.safetensors", folders / "test" / "Bag")
 
 
+def test_int8_is_distilled_there(cli, trained_file, folders, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("slimcut.workflow.lowering._MOST_STEPS", 4)
+    done = cli("run", trained_file, "--data", folders, "--precision", "int8", "--time", "10m", "--out", tmp_path)
+    assert "to step 4," in done.stderr
+    assert "hardtanh" in device.calls
+
+
 def test_a_segmenter_shrinks_and_is_cut_there(cli, device, tmp_path):
     data = ("--data", write_masks(tmp_path / "data", {"train": 64, "test": 8}), "--ignore", VOID)
     cli(

@@ -7,6 +7,7 @@ import onnx
 import torch
 
 from slimcut.deploy.int8.simulation import Simulation
+from slimcut.deploy.onnx.layers import layers_of
 from slimcut.deploy.onnx.program import Node, Value
 
 QUANTISE, DEQUANTISE = "QuantizeLinear", "DequantizeLinear"
@@ -16,7 +17,7 @@ def as_qdq(simulation: Simulation) -> onnx.ModelProto:
     """Its size depends on the placement alone. In the symmetric form each reader has its own pair, as TensorRT asks."""
     program, placement = simulation.program, simulation.placement
     symmetric, stored, nodes = placement.scheme.symmetric, dict[str, Value](program.stored), list[Node]()
-    made: set[str] = set()
+    made, every = set[str](), layers_of(program)
 
     def dequantised(name: str, whole: Value, steps: Value, zero: Value, **axis: int) -> str:
         stored.update({f"{name}_quantized": whole, f"{name}.step": steps})
@@ -58,6 +59,11 @@ def as_qdq(simulation: Simulation) -> onnx.ModelProto:
                 steps = steps * simulation.grid(node.inputs[0]).step
                 whole = (stored[layer.bias].double() / steps).round().clamp(-(2**30), 2**30).int().numpy()
                 inputs[2] = dequantised(layer.bias, whole, steps, None, **{"axis": 0} if axis else {})
+        elif node in every and node.inputs[0] in reads:
+            # ONNX Runtime would quantise a float layer that lies right between a dequantiser and a quantiser.
+            stored["lowest"] = np.array(np.finfo(np.float32).min)
+            nodes.append(Node.of("Max", [inputs[0], "lowest"], f"{node.output}.float"))
+            inputs[0] = nodes[-1].output
         nodes.append(node.reading(inputs))
     model = replace(program, nodes=nodes, stored=stored)
     for name in program.outputs if placement.scheme.outputs else ():

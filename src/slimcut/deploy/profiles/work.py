@@ -20,7 +20,9 @@ from slimcut.graph.record import record_eval
 
 Work = Mapping[str, float]
 
-_RIDGE, _SPECIAL = 2e-4, 4.0  # on each kind's share of the time; how many times that on a kind for one side or kernel
+_RIDGE = 2e-4  # on each kind's share of the time
+_SPECIAL = 4096, 256, 32, 4  # how many times that on a kind for one size of map or kernel
+_AS_GOOD = 1.25  # times the least error
 _STEPS = 4000
 
 
@@ -71,15 +73,21 @@ def fitted(works: Sequence[Work], times: Sequence[float]) -> tuple[dict[str, flo
     kinds = sorted({kind for work in works for kind, amount in work.items() if amount})
     rows = np.array([[work.get(kind, 0) for kind in kinds] for work in works]) / np.array(times)[:, None]
     units = np.sqrt(np.square(rows).mean(0))
-    rows, ridge = rows / units, _RIDGE * len(rows) * np.array([_SPECIAL if kind[0] == "*" else 1 for kind in kinds])
-    shares = _least_squares(rows, np.vstack([1 - np.eye(len(rows)), np.ones(len(rows))]), ridge)
-    errors = np.abs((rows * shares[:-1]).sum(1) - 1)
-    return dict(zip(kinds, (shares[-1] / units).tolist(), strict=True)), float(np.median(errors))
+    rows, counts, fits = rows / units, np.vstack([1 - np.eye(len(rows)), np.ones(len(rows))]), []
+    for special in _SPECIAL:
+        shares = _least_squares(
+            rows, counts, _RIDGE * len(rows) * np.array([special if kind[0] == "*" else 1 for kind in kinds])
+        )
+        fits.append((shares[-1] / units, np.abs((rows * shares[:-1]).sum(1) - 1)))
+    # The plainest that is about as good: a cut would seek out any price that is only noise.
+    least = min(errors.mean() for _, errors in fits)
+    prices, errors = next(each for each in fits if each[1].mean() <= _AS_GOOD * least)
+    return dict(zip(kinds, prices.tolist(), strict=True)), float(np.median(errors))
 
 
 def _least_squares(rows: NDArray[Any], counts: NDArray[Any], ridge: NDArray[Any]) -> NDArray[Any]:
     """For each way of counting the rows, the x >= 0 that best gives rows @ x = 1 (FISTA: Beck and Teboulle, 2009)."""
-    rate = 1 / (np.linalg.norm(rows, 2) ** 2 + ridge.max())
+    rate = 1 / (np.linalg.norm(rows, 2) ** 2 + ridge)
     found = ahead = np.zeros((len(counts), rows.shape[1]))
     for step in range(_STEPS):
         last, found = found, np.maximum(ahead - rate * ((counts * (ahead @ rows.T - 1)) @ rows + ridge * ahead), 0)
