@@ -29,7 +29,7 @@ from slimcut.graph.activation import final_activation
 from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.pruner import plain_modes
 
-# Of the distance, where no score can judge int8. Class scores that far off cost the ImageNet models about 2 points.
+# Of the distance, where no score can judge int8. MobileNetV3-small, at 0.11, loses under a point.
 _SCORES_TOLERANCE, _TOLERANCE = 0.2, 0.03
 _HALF_TOLERANCE = 0.02  # relative to the size of the outputs
 _FAITHFUL, _SLACK = 3.0, 0.01  # a runtime's int8 may be so many times as far off as ours, and that much further
@@ -75,10 +75,8 @@ def export(
     require_within_limit(model)
     flat, runtime, inputs = Flat(model, example), target.engine, inputs_of(model, example)
     card = replace(card_of(model), activation=final_activation(flat, tuple(inputs)))
-    checks = [inputs_of(model, each) for each in data.held_out or data.head] if data else [inputs]
-    graph, samples = tracer.graph(flat, (data.held_out or data.head)[0] if data else example), None
-    if data and target.precision != "fp32":
-        samples = _samples(flat, data)
+    graph = tracer.graph(flat, check := (data.held_out or data.head)[0] if data else example)
+    samples = _samples(flat, data) if data and target.precision != "fp32" else None
 
     def written(graph: onnx.ModelProto, simulation: Simulation | None = None) -> Export:
         content = as_file(graph, card, target.free_size)
@@ -97,9 +95,8 @@ def export(
     result = written(graph)
     if runtime.convert:
         tolerance = {"tolerance": _HALF_TOLERANCE} if target.precision == "fp16" else {}
-        require_same_outputs(
-            flat, opened(runtime, result.files, target.threads), *checks[0], maker=runtime.title, **tolerance
-        )
+        run = opened(runtime, result.files, target.threads)
+        require_same_outputs(flat, run, *inputs_of(model, check), maker=runtime.title, **tolerance)
     return result
 
 

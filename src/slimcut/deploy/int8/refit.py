@@ -32,14 +32,10 @@ _FEWEST_ROWS = 4  # for each column; with fewer, least squares would fit the noi
 
 def rounded(program: Program, placement: Placement, grids: Mapping[str, Grid]) -> Simulation:
     """With each weight simply at its nearest step."""
-    simulation, stored, steps = (
-        Simulation(program, placement, grids, {}),
-        dict(program.stored),
-        dict[str, torch.Tensor](),
-    )
+    stored, steps = dict(program.stored), dict[str, torch.Tensor]()
     for node, layer in placement.layers.items():
         weight, bias = program.stored[layer.weight], stored.get(layer.bias or "")
-        own = weight_steps(layer, weight, bias, placement.limit(layer, weight), simulation.grid(node.inputs[0]))
+        own = weight_steps(layer, weight, bias, placement.limit(layer, weight), grids[placement.grids[node.inputs[0]]])
         steps[layer.weight] = own = own.maximum(steps.get(layer.weight, own))
         stored[layer.weight] = (weight / own).round() * own
     return Simulation(replace(program, stored=stored), placement, grids, steps)

@@ -60,9 +60,11 @@ def export(
         (model, task), sample = open_without_data(options), open_data(DEMO_DATA).reported[1]
     card = card_of(model)
     exporter = Exporter(model, example_for(card), target)
+    count = exporter.samples * 9 // 8
+    sample = sample if target.precision == "int8" else sample.subset(torch.arange(min(len(sample), count)))
     pool = served(batches_of(sample, card) if data else Batches(sample, card), task, CPU)
-    drawn = pool.subset(torch.arange(min(len(pool), exporter.samples * 9 // 8)))
-    others = pool.subset(torch.arange(len(drawn) if len(pool) > 2 * len(drawn) else 0, len(pool)))
+    drawn = pool.subset(torch.arange(min(len(pool), count)))
+    others = pool.subset(torch.arange(len(drawn) if len(pool) > 2 * len(drawn) else 0, len(pool)))  # that judge int8
     labelled = data and not matched.dataset.unlabelled
     exported = exporter.exported(
         model,
