@@ -53,7 +53,9 @@ def _comparison(run: Run) -> list[dict[str, Any]]:
             name += ", predicted" * bool(
                 key == "latency_ms" and run.result.latency and run.result.latency.predicted_for
             )
-            rows.append((name, [_cell(each, key) for each in models], change, show(limit) if limit else ""))
+            rows.append(
+                (name, [_cell(each, key) for each in models], change * (ratio != 1), show(limit) if limit else "")
+            )
     if len(set(sizes := [format_image_size(each.image_size) for each in models])) > 1:
         rows.append(("Input size", [(f"{each} px", "") for each in sizes], "", ""))
     return [dict(zip(("name", "cells", "change", "limit"), row, strict=True)) for row in rows]

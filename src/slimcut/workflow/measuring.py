@@ -142,7 +142,7 @@ def precision_warnings(figures: Figures, inputs: Inputs) -> list[str]:
     if unrounded is None or metric.fall(unrounded, figures.score) <= least + 1e-9:
         return []
     lost = metric.show_points(metric.lost(unrounded, figures.score))
-    remedy = "--time wins some back, and " * (figures.precision == "int8" and figures.distilled_steps is None)
+    remedy = "--time may win a little back, and " * (figures.precision == "int8" and figures.distilled_steps is None)
     return [
         f"{figures.precision} costs {lost} on the {inputs.split} images. {remedy}--keep-float keeps layers in fp32."
     ]

@@ -37,7 +37,7 @@ class Runtime:
     def require(self, writing: bool = True) -> None:
         for library in (each for each in self.libraries[: None if writing else 1] if not find_spec(each)):
             raise SlimcutError(
-                f"{self.title} needs {library}, which is not installed. It comes with the extra slimcut[{self.name}]: "
+                f"The package {library} is not installed. It comes with the extra slimcut[{self.name}]: "
                 f'run pip install ".[{self.name}]" in a clone.'
             )
 
