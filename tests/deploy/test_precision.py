@@ -88,7 +88,7 @@ def test_blame_takes_few_trials_and_prefers_small_layers():
 
 
 @pytest.mark.parametrize("precision", ["fp16", "int8"])
-@pytest.mark.parametrize("name", ["two inputs, dict output", "unpooling"])
+@pytest.mark.parametrize("name", ["two inputs, dict output", "unpooling", "BN without statistics"])
 def test_several_inputs_and_outputs(precision, name, tmp_path):
     pattern = PATTERNS[name]
     data = [tuple(torch.randn(32, *shape[1:]) for shape in pattern.shapes) for _ in range(4)]

@@ -127,8 +127,10 @@ def _layer_norm(x: Tensor, scale: Tensor, bias: Tensor | None = None, axis: int 
     return F.layer_norm(x, scale.shape, scale, bias, how.get("epsilon", 1e-5)) if same else NotImplemented
 
 
-def _batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, **how: Any) -> Tensor:
-    return F.batch_norm(x, mean, variance, scale, bias, eps=how.get("epsilon", 1e-5))
+def _batch_norm(x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, **how: Any) -> Any:
+    """Written out, since the statistics may be computed, and then need a gradient."""
+    gain, sides = scale * (variance + how.get("epsilon", 1e-5)).rsqrt(), [1] * (x.ndim - 2)
+    return x * gain.view(-1, *sides) + (bias - mean * gain).view(-1, *sides)
 
 
 # From which input on an operation reads settings, not data.
