@@ -195,11 +195,11 @@ def _distilling(plan: Plan, export: Export, estimates: Estimates) -> Plan:
     """The export gets whatever time is left. Stages that train leave it a share."""
     limit, trains = export.limit or 0, any(stage.demand for stage in plan.stages)
     seconds = _INT8_SHARE * limit if trains else max(0, limit - plan.outline(estimates.speeds.elapsed).seconds)
-    export = replace(export, name=f"distil in int8, {export.name}", overhead=export.overhead + seconds)
-    return replace(
-        plan,
-        stages=[*plan.stages[:-1], replace(export, after_distilling=estimates.after_distilling + _INT8_MARGIN * limit)],
+    after = estimates.after_distilling + _INT8_MARGIN * limit
+    export = replace(
+        export, name=f"distil in int8, {export.name}", overhead=export.overhead + seconds, after_distilling=after
     )
+    return replace(plan, stages=[*plan.stages[:-1], export])
 
 
 def _lasting(estimates: Estimates, clock: Clock) -> float:

@@ -6,7 +6,7 @@ from itertools import zip_longest
 
 import torch
 
-from slimcut.deploy.onnx.file import Inputs
+from slimcut.deploy.onnx.file import Inputs, in_parts
 from slimcut.deploy.onnx.program import Node, Program, Value
 from slimcut.pruning.distance import Distance
 
@@ -15,9 +15,7 @@ _BATCH_VALUES = 650_000  # of the input, since every tensor of a batch is held a
 
 
 def small(batches: Iterable[Inputs]) -> Iterator[Inputs]:
-    for batch in batches:
-        size = max(1, _BATCH_VALUES // batch[0][0].numel())
-        yield from zip(*(each.split(size) for each in batch), strict=True)
+    return in_parts(batches, _BATCH_VALUES)
 
 
 def sensitivities(

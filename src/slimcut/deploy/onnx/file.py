@@ -5,7 +5,7 @@ import io
 import json
 import logging
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import onnx
@@ -48,6 +48,13 @@ def inputs_of(model: nn.Module, example: Any, size: int | None = None) -> Inputs
     if not all(isinstance(each, torch.Tensor) and each.ndim for each in tensors):
         raise ExportError("ONNX export needs an example made of batched tensors only.")
     return [each.detach().cpu()[torch.arange(size or len(each)) % len(each)].contiguous() for each in tensors]
+
+
+def in_parts(batches: Iterable[Inputs], values: int) -> Iterator[Inputs]:
+    """Whose first input holds at most so many values, or one sample."""
+    for batch in batches:
+        size = max(1, values // batch[0][0].numel())
+        yield from zip(*(each.split(size) for each in batch), strict=True)
 
 
 def as_file(graph: onnx.ModelProto, card: Card, free_size: bool = False) -> bytes:

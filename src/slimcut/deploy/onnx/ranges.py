@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 import onnx
 import torch
 
-from slimcut.deploy.onnx.file import Inputs
+from slimcut.deploy.onnx.file import Inputs, in_parts
 from slimcut.deploy.onnx.runtime import OnnxModel
 
 _BATCH_VALUES = 400_000  # of the input, since every tensor of a batch is held at once
@@ -23,13 +23,11 @@ def observe(graph: onnx.ModelProto, batches: Iterable[Inputs]) -> Ranges:
     names = [each.name for each in (*exposed.graph.input, *exposed.graph.output)]
     runtime = OnnxModel(exposed.SerializeToString())
     ranges: dict[str, tuple[float, float]] = {}
-    for batch in batches:
-        size = max(1, _BATCH_VALUES // batch[0][0].numel())
-        for inputs in zip(*(each.split(size) for each in batch), strict=True):
-            for name, value in zip(names, (*inputs, *runtime(*inputs)), strict=True):
-                if value.dtype == torch.float32 and value.numel():
-                    ends = torch.stack(value.aminmax())
-                    low, high = ends if ends.isfinite().all() else value.nan_to_num(0, 0, 0).aminmax()
-                    known_low, known_high = ranges.get(name, (0, 0))
-                    ranges[name] = min(known_low, float(low)), max(known_high, float(high))
+    for inputs in in_parts(batches, _BATCH_VALUES):
+        for name, value in zip(names, (*inputs, *runtime(*inputs)), strict=True):
+            if value.dtype == torch.float32 and value.numel():
+                ends = torch.stack(value.aminmax())
+                low, high = ends if ends.isfinite().all() else value.nan_to_num(0, 0, 0).aminmax()
+                known_low, known_high = ranges.get(name, (0, 0))
+                ranges[name] = min(known_low, float(low)), max(known_high, float(high))
     return ranges

@@ -12,6 +12,7 @@ from slimcut.deploy.target import Target
 from slimcut.errors import SlimcutError
 from slimcut.loading import ModelOptions
 from slimcut.workflow.inputs.matching import open_without_data
+from slimcut.workflow.rundir.folder import require_folder
 from slimcut.workflow.rundir.ownership import not_own
 
 
@@ -34,8 +35,7 @@ def profile(options: ModelOptions, out: Path, overwrite: bool, target: Target) -
 
 def _require_free(folder: Path, overwrite: bool) -> None:
     """probe.json is written first, and vouches for the others."""
-    if not (nearest := next(each for each in (folder, *folder.absolute().parents) if each.exists())).is_dir():
-        raise SlimcutError(f"--out must be a folder, but {nearest} is a file.")
+    require_folder(folder)
     ours = False
     with suppress(OSError, ValueError, AttributeError):
         ours = json.loads((folder / FILES[0]).read_bytes()).keys() >= {"cuts", "suffixes", "sha256"}

@@ -45,6 +45,13 @@ def unpruned_beside(model: Path) -> Path:
     return model.with_suffix(".unpruned.safetensors")
 
 
+def require_folder(out: Path) -> None:
+    """Or a place where one can be made."""
+    nearest = next(folder for folder in (out, *out.absolute().parents) if folder.exists())
+    if not nearest.is_dir():
+        raise SlimcutError(f"--out must be a folder, but {nearest} is a file.")
+
+
 def require_replaceable(paths: Iterable[Path], overwrite: bool, why: str = "") -> None:
     existing = [path for path in paths if path.exists() or path.is_symlink()]
     for path in (path for path in existing if not is_own(path)):
@@ -71,9 +78,7 @@ class RunFolder:
         self._waiting = self.journal / "replacement.partial"  # where files wait until they can replace a run's
         self._replaces = False
         self._keeps_records = not self.single and suffixes != (".onnx",)
-        nearest = next(folder for folder in (self.root, *self.root.absolute().parents) if folder.exists())
-        if not nearest.is_dir():
-            raise SlimcutError(f"--out must be a folder, but {nearest} is a file.")
+        require_folder(self.root)
         self._read = {Path(each).expanduser().resolve() for each in inputs if each}
         self.promised: list[Path] = []
         self.promise(())
