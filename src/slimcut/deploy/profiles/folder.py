@@ -35,7 +35,7 @@ _PERIOD, _GAIN, _BIAS = 251, 0.5, 0.1
 
 
 def probe_folder(model: nn.Module, example: torch.Tensor, target: Target) -> dict[str, bytes]:
-    """Contents by name. None of the model's weights or class names is in them."""
+    """Contents by name. None of the model's parameters or class names is in them."""
     card = card_of(model)
     model = with_card(
         copy_with(model, {}, share=True),
