@@ -6,7 +6,6 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 import slimcut
@@ -15,7 +14,6 @@ from slimcut.pruning.request import Request
 from slimcut.training.loop import Course
 from slimcut.training.optimisers import Muon, orthogonalise
 from slimcut.training.shrinking import Goal
-from slimcut.training.small_maps import SmallMaps, convolve
 from slimcut.workflow.recipe import load_recipe
 from tests.conftest import train
 from tests.patterns import Flatten
@@ -69,29 +67,6 @@ def test_muon_keeps_a_gradients_directions_and_evens_out_their_sizes(shape, scal
     core = left.T @ matrix @ right.T
     torch.testing.assert_close(core, core.diag().diag(), atol=2e-3, rtol=0)
     assert 0.6 < core.diag().min() <= core.diag().max() < 1.3
-
-
-@pytest.mark.parametrize("size", [(1, 1), (2, 2), (3, 3), (4, 4), (7, 7), (8, 8), (2, 9), (5, 1)])
-def test_small_maps_get_a_convolutions_values_and_gradients(size):
-    operands = torch.randn(3, 5, *size, requires_grad=True), torch.randn(7, 5, 3, 3, requires_grad=True)
-    probe = torch.randn(3, 7, *size)
-    ours, theirs = (
-        (result, *torch.autograd.grad(result, operands, probe))
-        for result in (convolve(*operands), F.conv2d(*operands, padding=1))
-    )
-    torch.testing.assert_close(ours, theirs, atol=2e-4, rtol=0)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"stride": 2}, {"padding": 0}, {"dilation": 2}, {"groups": 2}, {"padding_mode": "reflect"}]
-)
-def test_only_plain_convolutions_take_the_small_map_route(options):
-    layer = nn.Conv2d(128, 128, 3, **{"padding": 1, **options}).to(memory_format=torch.channels_last)
-    images = torch.randn(64, 128, 4, 4)
-    with SmallMaps():
-        result = layer(images)
-    assert torch.equal(result, layer(images)) == bool(options)
-    torch.testing.assert_close(result, layer(images), atol=1e-4, rtol=0)
 
 
 def test_batch_norm_has_no_weight_decay(data):

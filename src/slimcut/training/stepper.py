@@ -28,7 +28,7 @@ from slimcut.training.head import in_own_units
 from slimcut.training.optimisers import optimisers_for
 from slimcut.training.replaying import Replayed
 from slimcut.training.schedule import Schedule
-from slimcut.training.small_maps import SmallMaps
+from slimcut.training.shortcuts import Shortcuts
 from slimcut.training.team import ALONE, Team
 
 _AUXILIARY_WEIGHT = 0.3  # for extra heads that run only in training, as in GoogLeNet
@@ -106,7 +106,7 @@ class Stepper:
         for optimiser in self.optimisers:
             optimiser.zero_grad()
         mixed = torch.autocast(images.device.type, self._half, cache_enabled=False) if self._half else nullcontext()
-        with mixed, SmallMaps() if images.is_cpu else nullcontext():
+        with mixed, Shortcuts() if images.is_cpu else nullcontext():
             forward = (images, self.wrapped, self._activation)
             result, taught = self.teacher.compare(*forward) if self.teacher else (self.wrapped(images), None)
             (first, *auxiliary), outputs = tensors_in(result), task.read(result, images, self._activation)
