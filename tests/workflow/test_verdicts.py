@@ -164,6 +164,13 @@ def test_which_labels_survive_a_change(changed, expected):
     assert surviving(labels, changed(labels), labels, 3, 120).tolist() == expected
 
 
+@pytest.mark.parametrize(("errors", "survives"), [(250, True), (20, False)])
+def test_a_change_that_only_makes_a_hard_task_a_little_harder_is_kept(errors, survives):
+    labels = torch.arange(1000) % 10
+    plain, changed = (labels.where(torch.arange(1000) >= wrong, (labels + 1) % 10) for wrong in (errors, errors + 40))
+    assert surviving(plain, changed, labels, 10, 1000).tolist() == [survives] * 10
+
+
 def test_a_long_step_says_how_long_it_will_take_where_there_is_no_terminal(monkeypatch, capsys):
     monkeypatch.setattr(progress, "SILENCE", 0.01)
     monkeypatch.setattr(progress.log, "level", logging.INFO)

@@ -14,6 +14,7 @@ CHANGES = ((True, 0.0), (False, USUAL_SHIFT))  # as flip and shift, in the order
 _MIXED, _APART = 0.6, 0.8  # a pair's wrong answers for each right one; the share of its images that stay in the pair
 _CHANCE_MARGIN = 0.1  # of the way from guessing to knowing
 _NOISE = 2.5  # standard errors
+_HARDER = 0.4  # of the errors on unchanged images
 
 
 @dataclass(frozen=True)
@@ -46,8 +47,9 @@ def surviving(
     mixed = (wrong > _MIXED * right) & (wrong + right > 2 * _APART)
     moved = (after > 0.5) & (before < 0.25) & (labels.bincount(minlength=classes) >= 4)[:, None]
     harmed = (mixed | moved | moved.T).fill_diagonal_(False).any(1)
-    # Where only some labels change, as near a class's border under a shift, that shows in the sum.
+    # Where only some labels change, as near a class's border under a shift, that shows in the sum. But any network
+    # finds changed pictures a little harder, in proportion to the errors that it makes anyway.
     losses = ((plain == labels).float() - (changed == labels).float())[:unseen]
-    if losses.sum() > _NOISE * math.sqrt(losses.abs().sum()):
+    if losses.sum() > max(_NOISE * math.sqrt(losses.abs().sum()), _HARDER * int((plain != labels)[:unseen].sum())):
         harmed |= torch.zeros(classes).index_add_(0, labels[:unseen], losses) > 0
     return ~harmed
