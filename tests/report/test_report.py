@@ -77,8 +77,9 @@ def test_the_figures_behind_the_plots_are_those_of_the_files(finished):
     assert torch.equal(whole.features[0].weight[stays], cut.features[0].weight)
     assert sum(result["after"]["right_by_class"]) == round(120 * result["after"]["accuracy"])
     assert sum(result["stages"][0]["epochs"][0]["gammas"]) == 16 + 32 + 32
+    tuning = "fine-tune 1" if result["stages"][-1]["kept"] else "fine-tune 1: not kept"
     assert [step.name for step in read_run(out).steps] == [
-        *("sparse training", "cut 1: just cut", "cut 1: recovered", "fine-tune 1", "exported as fp32")
+        *("sparse training", "cut 1: just cut", "cut 1: recovered", tuning, "exported as fp32")
     ]
 
 
@@ -161,6 +162,7 @@ def test_a_folder_without_a_result_is_explained(cli, out, text, message):
 def test_advice_follows_from_the_figures(out, change, phrase):
     def advised(after):
         def both(result):
+            result["stages"][-1]["kept"] = True
             result["before"].update(accuracy=1, latency_ms=1, right_by_class=[40] * 3)
             result["after"].update({"accuracy": 1, "latency_ms": 1e-3, "right_by_class": [40] * 3} | after)
 

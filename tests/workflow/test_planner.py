@@ -9,6 +9,7 @@ from slimcut.workflow.clock import Facts
 from slimcut.workflow.planner import make_plan
 from slimcut.workflow.recipe import load_recipe
 from slimcut.workflow.speeds import Speeds, Trial
+from slimcut.workflow.start import choose_start
 from tests.conftest import SMALL
 
 FACTS = Facts(trained=True, training=50_000, validation=2000, reported=10_000, calibration=2048, export_samples=64)
@@ -48,6 +49,16 @@ def test_the_times_fill_the_limit(command):
 @pytest.mark.parametrize(("epoch", "limit"), [(20, None), (200, 3600)])
 def test_without_a_time_the_epochs_run_for_an_hour_at_most(epoch, limit):
     assert plan_for(None, HALF, epoch=epoch).clock.limit == limit
+
+
+@pytest.mark.parametrize(
+    ("time", "flags", "expected"),
+    [("10m", {}, "at the budget"), ("1h", {}, "narrow"), ("10h", {}, "whole"), ("10m", {"shrink": False}, "narrow")],
+)
+def test_the_shorter_the_clock_the_narrower_the_start(time, flags, expected):
+    recipe = load_recipe(None, {"time": time, "prune": {"max_params": "10%"}, **flags})
+    start = choose_start(recipe, False, Speeds(Trial(Cost(10**6, 10**8, 4 * 10**6), 0.5), 3, 10, 1e-4, 200))
+    assert ("at the budget" if start.at_budget else "narrow" if start.narrowing else "whole") == expected
 
 
 def test_a_short_clock_calibrates_on_fewer_images_unless_their_number_is_given():

@@ -30,12 +30,24 @@ class VGG(nn.Module):
             else:
                 layers += [nn.Conv2d(width, entry, 3, padding=1, bias=False), nn.BatchNorm2d(entry), nn.ReLU(True)]
                 width = entry
+        for later in [each for each in layers if isinstance(each, nn.Conv2d)][1:]:
+            _pass_on(later.weight)
         self.features = nn.Sequential(*layers)
         self.classifier = nn.Linear(width, num_classes)
 
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.classifier(self.features(images).mean((2, 3)))
         return logits
+
+
+@torch.no_grad()
+def _pass_on(weight: torch.Tensor) -> None:
+    """Start near the identity, so that a network with no shortcuts learns as soon as a shallow one.
+
+    It pairs the last channels, since those are what a narrower start keeps.
+    """
+    count = min(weight.shape[:2])
+    weight[-count:].mul_(0.5)[:, -count:, 1, 1].diagonal().add_(1)
 
 
 def parse_layout(text: str) -> list[int | str]:

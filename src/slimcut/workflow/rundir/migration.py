@@ -1,4 +1,4 @@
-"""Read the journals of format versions 1 and 2, whose answers are filed under English phrases."""
+"""Read the journals of earlier format versions. In 1 and 2, the answers are filed under English phrases."""
 
 import re
 import sys
@@ -17,7 +17,13 @@ def key_of(name: str) -> str:
 
 
 def migrated(old: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    """`settings` are those of the command that may resume it. Exported files are scored again."""
+    """`settings` are those of the command that may resume it."""
+    record = old if old["format_version"] == 3 else _from_phrases(old, settings)
+    return record | {"format_version": 4, "speeds": record["speeds"] and record["speeds"] | {"start_rule": 1}}
+
+
+def _from_phrases(old: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    """Exported files are scored again."""
     answers, first = old["answers"], old["format_version"] == 1
 
     def matching(pattern: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from msgspec import Struct
 from slimcut.result import Details, Scores
 from slimcut.workflow.speeds import Speeds
 
-VERSION = 3
+VERSION = 4
 
 
 class Allotment(Struct, frozen=True):
