@@ -1,6 +1,6 @@
 """Other quantisers on a pretrained model, with every layer in int8: ONNX Runtime's own, and NNCF in OpenVINO.
 
-python -m benchmarks.int8 MODEL DATA
+python -m benchmarks.int8 MODEL DATA [SEED]
 """
 
 import os
@@ -59,10 +59,10 @@ def by_nncf(path, images, fast):
     )
 
 
-def main(name, data):
+def main(name, data, seed=0):
     matched = open_with_data(ModelOptions(name, pretrained=True), DataOptions(data))
     training, reported = read_splits([matched.dataset.train, matched.dataset.reported[1]], card_of(matched.model))
-    images = [each[None].numpy() for batch, _ in take(Mixed(training, 0), IMAGES) for each in batch][:IMAGES]
+    images = [each[None].numpy() for batch, _ in take(Mixed(training, int(seed)), IMAGES) for each in batch][:IMAGES]
     example = example_for(reported.card, 1)
     with tempfile.TemporaryDirectory() as folder:
         slimcut.export_onnx(matched.model, example, path := Path(folder, "model.onnx"))

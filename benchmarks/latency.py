@@ -1,6 +1,6 @@
 """How much faster a cut runs in ONNX Runtime, beside Torch-Pruning's at the same MACs. Batch 1, all timed in turns.
 
-python -m benchmarks.latency MODEL DATA
+python -m benchmarks.latency MODEL DATA SHARE_OF_MACS
 
 The cuts are not refitted, since the weights' values do not change the time.
 """
@@ -20,29 +20,22 @@ from slimcut.pruning.calibration import Calibration
 from slimcut.pruning.pruner import Pruner
 from slimcut.pruning.request import Request
 
-SHARES = (0.95, 0.75, 0.5)
 CALIBRATION, ROUNDS = 256, 30
 
 
-def cuts(contest: Contest) -> dict[str, torch.nn.Module]:
+def cuts(contest: Contest, share: float) -> dict[str, torch.nn.Module]:
     model, example = contest.model, contest.example
-    pruners = {
-        "slimcut": Pruner(model, example, partial(Calibration, contest.calibration, example, CALIBRATION)),
-        "slimcut, no images": Pruner(model, example),
-    }
-    models = {"uncut": model}
-    for share in SHARES:
-        for name, pruner in pruners.items():
-            models[f"{name}, {share:.0%}"] = pruner.cut(Request(Budget.parse(max_macs=f"{share:.0%}"))).model
-        for round_to in (None, 8):
-            rival = contest.cuts_around("group magnitude", "layer", "macs", share, round_to)[1]
-            models[f"Torch-Pruning, round_to={round_to}, {share:.0%}"] = rival
+    pruner = Pruner(model, example, partial(Calibration, contest.calibration, example, CALIBRATION))
+    models = {"uncut": model, "slimcut": pruner.cut(Request(Budget(shares={"macs": share}))).model}
+    for round_to in (None, 8):
+        rival = contest.cuts_around("group magnitude", "layer", "macs", share, round_to)[1]
+        models[f"Torch-Pruning, round_to={round_to}"] = rival
     return models
 
 
 if __name__ == "__main__":
     contest = Contest(sys.argv[1], None, sys.argv[2])
-    models = cuts(contest)
+    models = cuts(contest, float(sys.argv[3]))
     exporter = Exporter(contest.model, contest.example, Target())
     runtimes = [OnnxModel(exporter.exported(model, None).onnx) for model in models.values()]
     times = timings([partial(runtime, contest.example) for runtime in runtimes], ROUNDS)

@@ -4,10 +4,9 @@ python -m benchmarks.records resnet56|vgg19 CIFAR10 OUT [MORE OPTIONS OF slimcut
 """
 
 import json
+import subprocess
 import sys
 from pathlib import Path
-
-from benchmarks.timed import run_timed
 
 RECORDS = {
     "resnet56": (("cifar-resnet56", "--max-macs", f"{1 / 2.12:.3%}"), 0.9389),
@@ -30,6 +29,6 @@ def command(name: str, data: object, out: object) -> list[object]:
 
 if __name__ == "__main__":
     name, data, out, *more = sys.argv[1:]
-    run_timed([*command(name, data, out), *more])
+    subprocess.run([sys.executable, "-m", "slimcut", *command(name, data, out), *more], check=True)
     reached = json.loads(Path(out, "result.json").read_bytes())["after"]["accuracy"]
     print(f"accuracy: {reached:.2%}, against the published {RECORDS[name][1]:.2%}")

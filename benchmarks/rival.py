@@ -1,6 +1,6 @@
-"""Torch-Pruning on a trained model with no training: three criteria, each with BatchNorm recalibration.
+"""Torch-Pruning on a trained model with no training: the best of three criteria, with BatchNorm recalibration.
 
-python -m benchmarks.rival MODEL DATA macs|params SHARE_LEFT... [--weights FILE] [--image-size N] [--best-only]
+python -m benchmarks.rival MODEL DATA macs|params SHARE_LEFT [--weights FILE] [--image-size N] [--seed N]
 
 Each criterion is tried with global and with per-layer ranking, and under LayerNorm also with the trunk left whole.
 The one that does best in a short trial on held-out training images is recalibrated in full and scored.
@@ -17,7 +17,6 @@ from torch import nn
 
 from slimcut.card import card_of, example_for
 from slimcut.data.batches import batches_of
-from slimcut.deploy.measure import torch_timings
 from slimcut.graph.state import has_layer_norms, modes
 from slimcut.loading import ModelOptions
 from slimcut.models.cifar_resnet import CifarResNet
@@ -36,7 +35,7 @@ BATCH, CALIBRATION, GRADIENTS, TRIAL = 32, 1024, 256, 128
 
 
 class Contest:
-    def __init__(self, name: str, weights: Path | None, data: str, size: int | None = None) -> None:
+    def __init__(self, name: str, weights: Path | None, data: str, size: int | None = None, seed: int = 0) -> None:
         options = ModelOptions(
             name, pretrained=weights is None and not Path(name).is_file(), weights=weights, image_size=size
         )
@@ -45,7 +44,7 @@ class Contest:
         self.model, dataset = matched.model, matched.dataset
         card = card_of(self.model)
         self.example = example_for(card)[:1]
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         training, held_out = dataset.for_training()
         self.calibration, self.held_out = (
             list(batches_of(images.subset(torch.randperm(len(images))[:count]), card).shuffled(BATCH))
@@ -125,25 +124,19 @@ if __name__ == "__main__":
     parser.add_argument("model")
     parser.add_argument("data")
     parser.add_argument("metric", choices=("macs", "params"))
-    parser.add_argument("left", type=float, nargs="+")
+    parser.add_argument("left", type=float)
     parser.add_argument("--weights", type=Path)
     parser.add_argument("--image-size", type=int)
-    parser.add_argument("--best-only", action="store_true", help="let the trial choose the criterion too")
+    parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
-    contest = Contest(given.model, given.weights, given.data, given.image_size)
+    contest = Contest(given.model, given.weights, given.data, given.image_size, given.seed)
     plain = not has_layer_norms(contest.model)
     scopes = ("global", "layer", *(() if plain else ("global, inner", "layer, inner")))
-    names = list(CRITERIA)[not plain :]
-    for left in given.left:
-        for criteria in [names] if given.best_only else [[each] for each in names]:
-            cuts = {
-                f"{criterion}, {scope}": contest.cuts_around(criterion, scope, given.metric, left)[0]
-                for criterion in criteria
-                for scope in scopes
-            }
-            best = min(cuts, key=lambda name: contest.trial_loss(cuts[name]))
-            score = evaluate(contest.task, contest.recalibrated(cuts[best], CALIBRATION), contest.reported).score
-            share = contest.share(cuts[best], given.metric)
-            old, new = torch_timings([(each, contest.example) for each in (contest.model, cuts[best])])
-            pace = f"{new.median / old.median:.0%} of the time in PyTorch"
-            print(f"{given.model}, {share:.1%} of {given.metric}, {pace}, {best}: {score:.2%}", flush=True)
+    cuts = {
+        f"{criterion}, {scope}": contest.cuts_around(criterion, scope, given.metric, given.left)[0]
+        for criterion in list(CRITERIA)[not plain :]
+        for scope in scopes
+    }
+    best = min(cuts, key=lambda name: contest.trial_loss(cuts[name]))
+    score = evaluate(contest.task, contest.recalibrated(cuts[best], CALIBRATION), contest.reported).score
+    print(f"{given.model}, {contest.share(cuts[best], given.metric):.1%} of {given.metric}, {best}: {score:.2%}")

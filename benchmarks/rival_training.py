@@ -83,9 +83,12 @@ if __name__ == "__main__":
     example, data = example_for(card)[:1], Batches(dataset.for_training()[0], card)
     sparsifier = pruner(model, example, 0.5)
     middle = time.monotonic() + SPARSE_SHARE * (end - time.monotonic())
-    print(f"sparse epochs: {train_until(middle, model, data, lambda: sparsifier.regularize(model)):.1f}", flush=True)
+    epochs = train_until(middle, model, data, lambda: sparsifier.regularize(model))
     model = cut_to(model, example, int(sys.argv[3]))
     widths = [each.out_channels for each in model.modules() if isinstance(each, nn.Conv2d)]
-    print(f"{count_params(model):,} parameters, {macs_on(model, example):,} MACs, widths {widths}", flush=True)
-    print(f"fine-tuning epochs: {train_until(end, model, data):.1f}")
+    print(
+        f"{count_params(model):,} parameters, {macs_on(model, example) / 1e6:.1f} million MACs, widths {widths}",
+        flush=True,
+    )
+    print(f"epochs: {epochs + train_until(end, model, data):.1f}")
     print(f"accuracy: {evaluate(Classify(), model, Batches(dataset.reported[1], card)).score:.2%}")

@@ -1,11 +1,10 @@
 """Images a second in slimcut's training loop and in a plain PyTorch one, which take turns on the same network.
 
-python -m benchmarks.throughput CIFAR10_FOLDER
+python -m benchmarks.throughput CIFAR10_FOLDER MODEL
 """
 
 import multiprocessing
 import os
-import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -23,14 +22,14 @@ from slimcut.card import card_of
 from slimcut.data.batches import Batches
 from slimcut.data.images import Images, decode_all
 from slimcut.data.sources import open_data
-from slimcut.pruning.costs import count_params, macs_on
+from slimcut.pruning.costs import macs_on
 from slimcut.tasks import Classify
 from slimcut.tasks.symmetries import USUAL_SHIFT
 from slimcut.training.loop import Course, train
 from slimcut.workflow.recipe import load_recipe
 
-NETWORKS = {"vgg11-slim": 4, "vgg:16,M,40,M,72,72,M,144,144,M,144,152,M": 24}  # with the steps in a turn
-TURNS, SCHEDULE = 3, replace(load_recipe(None, {}).train, epochs=1, l1=0.0, flip=True, shift=USUAL_SHIFT)
+WORK = 600_000_000  # MACs for one image, times the steps in a turn
+SCHEDULE = replace(load_recipe(None, {}).train, epochs=1, l1=0.0, flip=True, shift=USUAL_SHIFT)
 
 
 class PerImage(torch.utils.data.Dataset):
@@ -70,16 +69,6 @@ def rate(loop, model: nn.Module, images: Images) -> float:
     return SCHEDULE.batch_size * (len(times) - 2) / (times[-1] - times[1])
 
 
-def matrix_rate() -> float:
-    """The best of ten, in FLOP/s."""
-    matrix, times = torch.randn(1536, 1536), []
-    for _ in range(10):
-        start = time.perf_counter()
-        matrix @ matrix
-        times.append(time.perf_counter() - start)
-    return 2 * len(matrix) ** 3 / min(times)
-
-
 def turn(name: str, network: str, images: Images) -> float:
     return rate(plain if name == "plain" else partial(ours, optimizer=name), slimcut.create_model(network), images)
 
@@ -93,20 +82,11 @@ def process(huge_pages: bool) -> ProcessPoolExecutor:
 
 
 if __name__ == "__main__":
-    everything, peak = open_data(sys.argv[1]).train, matrix_rate()
-    print(f"matrix product: {peak / 1e9:.0f} GFLOP/s")
+    everything, network = open_data(sys.argv[1]).train, sys.argv[2]
+    steps = max(4, WORK // macs_on(slimcut.create_model(network), torch.zeros(1, 3, 32, 32)))
+    images = everything.subset(torch.randperm(len(everything))[: (steps + 2) * SCHEDULE.batch_size])
     with process(False) as theirs, process(True) as own:
         pools = {"plain": theirs, "sgd": own, "muon": own}
-        for network, steps in NETWORKS.items():
-            model = slimcut.create_model(network)
-            images = everything.subset(torch.randperm(len(everything))[: (steps + 2) * SCHEDULE.batch_size])
-            turns = [
-                {name: pool.submit(turn, name, network, images).result() for name, pool in pools.items()}
-                for _ in range(TURNS)
-            ]
-            work = 6 * macs_on(model, torch.zeros(1, 3, 32, 32))  # a direct convolution's, forward and backward
-            for name in pools:
-                speed = statistics.median(each[name] for each in turns)
-                ratio = statistics.median(each[name] / each["plain"] for each in turns)
-                figures = f"{speed:.0f} images/s, {ratio:.2f}x, {speed * work / peak:.0%} of peak"
-                print(f"{count_params(model):,} parameters, {name}: {figures}", flush=True)
+        speeds = {name: pool.submit(turn, name, network, images).result() for name, pool in pools.items()}
+    for name, speed in speeds.items():
+        print(f"{name}: {speed:.0f} images/s, {speed / speeds['plain']:.2f}x")

@@ -32,14 +32,23 @@ def test_short_runs_get_their_seeds_once_and_only_for_this_code(trained_file, fo
     Ledger(tmp_path, folders).measure(other)
     monkeypatch.setattr(subprocess, "Popen", lambda *_, **__: pytest.fail("measured again"))
     (again := Ledger(tmp_path, folders)).measure(other)
-    before, heading, _, first, second, after = filter(
-        None, table.written_into("<!-- t -->\nold\n<!-- end -->\n", again.found).splitlines()
+    before, heading, _, first, second, caption, after = filter(
+        None, table.written_into("<!-- t -->\nold\n<!-- end -->\n", again.found, "Here.").splitlines()
     )
-    assert (before, heading, after) == ("<!-- t -->", "| Row | MACs | Images | Runs |", "<!-- end -->")
-    assert first.endswith(") | 120 | 2 |") and second.endswith(") |  | 2 |")
+    assert (before, heading) == ("<!-- t -->", "| Row | MACs | Images | Runs |")
+    assert (caption, after) == ("*Here.*", "<!-- end -->")
+    assert first.endswith(" | 120 | 2 |") and second.endswith(" |  | 2 |")
     assert 45 < float(first.split()[3]) <= 50
-    monkeypatch.setattr(ledger, "revision", lambda: "other")
-    assert Ledger(tmp_path, folders).found(ours) is None
+    for what in ("revision", "machine"):
+        with monkeypatch.context() as changed:
+            changed.setattr(ledger, what, lambda: "other")
+            assert Ledger(tmp_path, folders).found(ours) is None
+
+
+def test_a_cell_has_the_mean_and_the_range_of_its_seeds():
+    table = Table("t", "Row", (Column("Score", "score", spread=True),), {"a": (Run("a"),)})
+    seeds = [{"score": 70, "met": False}, {"score": 71}, {"score": 75}]
+    assert table.markdown(lambda _: seeds).endswith("| a (not met) | 72.0 (70.0 to 75.0) | 3 |\n")
 
 
 @pytest.mark.parametrize("table", TABLES, ids=lambda each: each.name)

@@ -36,19 +36,18 @@ class Table:
         ]
         for name, runs in self.rows.items():
             cells = [_cell(each, found(runs[each.run])) if each.run < len(runs) else "" for each in self.columns]
-            lines.append(
-                [
-                    name + " (not met)" * (not all(each.get("met", True) for each in found(runs[0]))),
-                    *cells,
-                    str(len(found(runs[0]))),
-                ]
-            )
+            missed = not all(each.get("met", True) for each in found(runs[0]))
+            counts = dict.fromkeys(str(len(found(run))) for run in runs)
+            lines.append([name + " (not met)" * missed, *cells, " and ".join(counts)])
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
-    def written_into(self, page, found):
+    def written_into(self, page, found, caption):
         pattern = f"(<!-- {self.name} -->\n).*?(<!-- end -->\n)"
         text, count = re.subn(
-            pattern, lambda match: f"{match[1]}\n{self.markdown(found)}\n{match[2]}", page, flags=re.DOTALL
+            pattern,
+            lambda match: f"{match[1]}\n{self.markdown(found)}\n*{caption}*\n\n{match[2]}",
+            page,
+            flags=re.DOTALL,
         )
         if count != 1:
             raise SystemExit(f"The page needs the lines <!-- {self.name} --> and <!-- end --> once, around that table.")
@@ -59,4 +58,4 @@ def _cell(column, seeds):
     if not (values := [each[column.figure] for each in seeds if column.figure in each]):
         return ""
     mean, low, high = (column.form.format(way(values)) for way in (statistics.mean, min, max))
-    return f"{mean} ({low} to {high})" if column.spread and len(values) > 1 else mean
+    return f"{mean} ({low} to {high})" if column.spread and low != high else mean

@@ -1,4 +1,4 @@
-"""Run commands once each, and keep what they measured for as long as the code stays the same."""
+"""Run commands once each, and keep what they measured for as long as the code and the machine stay the same."""
 
 import hashlib
 import json
@@ -26,10 +26,27 @@ class Run:
     after: "Run | None" = None
 
 
-def revision(root=ROOT):
-    """Of all that a figure depends on. Docs, tests and the choice of tables may change meanwhile."""
-    files = [*root.glob("src/slimcut/**/*.py"), *root.glob("src/slimcut/**/*.toml"), *root.glob("benchmarks/*.py")]
-    return hashlib.sha256(b"".join(each.read_bytes() for each in sorted(files))).hexdigest()[:12]
+def _digest(*parts):
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:12]
+
+
+def revision():
+    """Of the product. Docs, tests and the choice of tables may change meanwhile."""
+    files = [*ROOT.glob("src/slimcut/**/*.py"), *ROOT.glob("src/slimcut/**/*.toml")]
+    return _digest(*(each.read_bytes() for each in sorted(files)))
+
+
+def cores():
+    return len(os.sched_getaffinity(0))
+
+
+def machine():
+    described = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"model name\s*: (.*)", described)
+    vectors = next(
+        (title for flag, title in (("avx512f", " with AVX-512"), ("avx2", " with AVX2")) if flag in described), ""
+    )
+    return f"{cores()} core{'s' * (cores() > 1)} of {name[1] if name else os.uname().machine}{vectors}"
 
 
 class Ledger:
@@ -37,24 +54,25 @@ class Ledger:
 
     def __init__(self, folder, data):
         self._revision, self._data = revision(), data
-        self._folder = Path(folder, self._revision)
+        self._folder = Path(folder, self._revision, machine().replace(" ", "-"))
 
     def _place(self, run, seed):
-        return self._folder / f"{hashlib.sha256(repr(run).encode()).hexdigest()[:12]}-{seed}"
+        script = ROOT / f"{run.command.split()[0].replace('.', '/')}.py"
+        return self._folder / f"{_digest(repr(run).encode(), script.read_bytes() if script.exists() else b'')}-{seed}"
 
     def found(self, run):
         """The figures of each seed, or None until all are there."""
         paths = [self._place(run, seed).with_suffix(".json") for seed in range(SEEDS)]
         known = [json.loads(each.read_bytes()) for each in paths if each.exists()]
-        enough = known and (len(known) == SEEDS or run.prints or known[0]["minutes"] >= SHORT / 60)
-        return known if enough else None
+        return known if known and (len(known) == SEEDS or known[0]["minutes"] >= SHORT / 60) else None
 
     def measure(self, run):
+        """Raises filelock's Timeout if another process is at this run, or at the one that it needs."""
         if run.after:
             self.measure(run.after)
         self._folder.mkdir(parents=True, exist_ok=True)
-        for seed in range(SEEDS):
-            with FileLock(self._place(run, seed).with_suffix(".lock")):
+        with FileLock(self._place(run, 0).with_suffix(".lock"), blocking=False):
+            for seed in range(SEEDS):
                 if not self.found(run) and not (path := self._place(run, seed).with_suffix(".json")).exists():
                     figures = self._figures(run, seed)
                     if revision() != self._revision:
@@ -64,27 +82,30 @@ class Ledger:
 
     def _figures(self, run, seed):
         places = {"data": self._data, "out": self._place(run, seed), "after": run.after and self._place(run.after, 0)}
-        words = [each.format(**places) for each in shlex.split(run.command)]
+        words = [each.format(seed=seed, **places) for each in shlex.split(run.command)]
         words += [] if run.prints else ["--seed", str(seed), "--json", "--overwrite"]
         print(shlex.join(words), file=sys.stderr)
-        start, path = time.monotonic(), os.pathsep.join(map(str, (ROOT / "src", ROOT)))
+        settings = {"PYTHONPATH": os.pathsep.join(map(str, (ROOT / "src", ROOT))), "OMP_NUM_THREADS": str(cores())}
+        start = time.monotonic()
         with subprocess.Popen(
-            [sys.executable, "-m", *words], stdout=subprocess.PIPE, text=True, env=os.environ | {"PYTHONPATH": path}
+            [sys.executable, "-m", *words], stdout=subprocess.PIPE, text=True, env=os.environ | settings
         ) as child:
             output, (_, status, usage) = child.stdout.read(), os.wait4(child.pid, 0)
-        if os.waitstatus_to_exitcode(status) not in (
-            0,
-            0 if run.prints else 1,
-        ):  # a goal that is not met is a figure too
-            raise SystemExit(f"That command failed with status {os.waitstatus_to_exitcode(status)}.")
+        places["out"].with_suffix(".txt").write_text(output)
+        status = os.waitstatus_to_exitcode(status)
+        if status and (run.prints or status != 1 or not output):  # a goal that is not met is a figure too
+            raise SystemExit(f"That command failed with status {status}.")
         figures = {"minutes": (time.monotonic() - start) / 60, "gigabytes": usage.ru_maxrss * 1024 / 1e9}
         if run.prints:
-            return figures | {
-                name: float(each) for name, each in re.search(run.prints, output, re.DOTALL).groupdict().items()
-            }
+            numbers = re.search(run.prints, output, re.DOTALL).groupdict()
+            return figures | {name: float(each) for name, each in numbers.items()}
         result = json.loads(output)
-        before, after = result["before"], result["after"]
-        figures["minutes"] = max(figures["minutes"], result["seconds"] / 60)  # which counts earlier attempts too
-        figures |= {"before": 100 * before["score"], "score": 100 * after["score"], "met": result["met"]}
-        figures |= {"megabytes": after["bytes"] / 1e6, "million_macs": after["macs"] / 1e6}
-        return figures | {f"{key}_share": 100 * after[key] / before[key] for key in ("macs", "bytes", "latency_ms")}
+        return figures | _of_result(result) | {"minutes": max(figures["minutes"], result["seconds"] / 60)}  # if resumed
+
+
+def _of_result(result):
+    before, after = result["before"], result["after"]
+    figures = {"before": 100 * before["score"], "score": 100 * after["score"], "met": result["met"]}
+    figures |= {"megabytes": after["bytes"] / 1e6, "million_macs": after["macs"] / 1e6}
+    figures["epochs"] = sum(stage["epochs"][-1]["epoch"] for stage in result["stages"] if stage.get("epochs"))
+    return figures | {f"{key}_share": 100 * after[key] / before[key] for key in ("macs", "bytes", "latency_ms")}

@@ -14,7 +14,6 @@ from onnx import TensorProto, numpy_helper
 from torch import nn
 
 import slimcut
-from benchmarks.vgg_cifar10 import onnx_accuracy
 from slimcut.deploy.exporter import Exporter
 from slimcut.deploy.int8 import distil, quantise, refit
 from slimcut.deploy.int8.equalise import equalised
@@ -32,6 +31,7 @@ from tests.deploy.networks import IMAGES, error, mobile, unit
 from tests.deploy.test_precision import weight_types
 from tests.deploy.test_program import Mixed, program_of
 from tests.oracles import enliven
+from tests.plain_onnx import onnx_accuracy
 
 SEEN, UNSEEN = IMAGES[:224], IMAGES[224:]
 BATCHES = [[each] for each in SEEN.split(32)]

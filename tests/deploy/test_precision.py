@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from torch import nn
 
 import slimcut
-from benchmarks.vgg_cifar10 import onnx_accuracy
 from slimcut.deploy.onnx.blame import at_fault
 from tests.conftest import QUICK, SMALL
 from tests.oracles import enliven
 from tests.patterns import PATTERNS, block
+from tests.plain_onnx import onnx_accuracy
 
 IMAGES = torch.randn(160, 3, 8, 8, generator=torch.Generator().manual_seed(0))
 IMAGES += torch.randn(160, 3, 1, 1, generator=torch.Generator().manual_seed(1))

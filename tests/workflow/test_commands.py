@@ -10,10 +10,10 @@ import torch
 
 import slimcut
 from benchmarks import records
-from benchmarks.vgg_cifar10 import onnx_accuracy
 from slimcut.card import card_of
 from slimcut.loading import ModelOptions, open_model
 from tests.conftest import QUICK, SMALL, STAGED
+from tests.plain_onnx import onnx_accuracy
 
 FACTORY = """
 import torch
@@ -159,8 +159,9 @@ def test_rounds_stop_at_the_floor_with_the_last_model_above_it(cli, finished, fo
     )
 
 
-def test_a_short_clock_starts_an_untrained_network_narrow(cli, folders, tmp_path, monkeypatch):
-    monkeypatch.setattr("slimcut.workflow.speeds.seconds_per_epoch", lambda *_: 5.0)
+@pytest.mark.parametrize(("epoch", "shrinks"), [(5.0, True), (50.0, False)])
+def test_a_short_clock_starts_an_untrained_network_narrow(cli, folders, tmp_path, monkeypatch, epoch, shrinks):
+    monkeypatch.setattr("slimcut.workflow.speeds.seconds_per_epoch", lambda *_: epoch)
     result = cli(
         "run", "vgg11-slim", "--data", folders, "--max-params", "1%", "--time", "15s", "--out", tmp_path, "--json"
     )
@@ -168,6 +169,7 @@ def test_a_short_clock_starts_an_untrained_network_narrow(cli, folders, tmp_path
     assert (before["params"], before["trained"]) == (9_224_771, False)
     assert result.json["after"]["params"] <= 0.01 * before["params"]
     assert "training starts from a narrower network" in result.stderr
+    assert ("slimming cuts to" in result.stderr) == shrinks
 
 
 def test_a_short_clock_gives_a_trained_model_only_fine_tuning(cli, finished, folders, tmp_path, monkeypatch):
