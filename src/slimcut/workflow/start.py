@@ -6,7 +6,6 @@ It keeps some channels for training to choose among, unless even a network of th
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 import torch
@@ -38,7 +37,6 @@ class Start:
     macs_weight: float = 0  # how much a channel's share of the MACs counts, beside its share of the budget
     narrowing: Request | None = None
     at_budget: bool = False  # whether that leaves nothing more to cut
-    steepness: int = 2  # the power of a layer's width by which each of its channels is worth less
 
 
 def choose_start(recipe: Recipe, trained: bool, speeds: Speeds) -> Start:
@@ -53,16 +51,15 @@ def choose_start(recipe: Recipe, trained: bool, speeds: Speeds) -> Start:
     share = max(in_time / wanted, _HEADROOM / load)
     if trained or recipe.start_width == "full" or recipe.prune.points or not recipe.train.epochs:
         return Start(macs_weight)
-    start, may_land = Start(macs_weight), recipe.shrinks
-    if speeds.start_rule == 1:  # a stored run's checkpoint fits only the widths that it began with
-        start, may_land = replace(start, steepness=1), may_land and speeds.trial.planning > _PLANNING_SHARE * left
-    if may_land and 1 < load < wanted / in_time:
-        return replace(start, narrowing=recipe.prune.request(budget=budget), at_budget=True)
+    # A stored run's checkpoint fits only the widths that it began with.
+    may_land = speeds.start_rule > 1 or speeds.trial.planning > _PLANNING_SHARE * left
+    if recipe.shrinks and may_land and 1 < load < wanted / in_time:
+        return Start(macs_weight, recipe.prune.request(budget=budget), True)
     if share > _WORTH_IT:
-        return start
+        return Start(macs_weight)
     key = "macs" if budget.limits.keys() <= {"macs", "latency_ms"} else "params"
     request = recipe.prune.request(budget=Budget(shares={key: round(share, 6)}))
-    return replace(start, narrowing=replace(request, criterion=None, recovery=None, cut=None))
+    return Start(macs_weight, replace(request, criterion=None, recovery=None, cut=None))
 
 
 def narrowed(
@@ -71,8 +68,7 @@ def narrowed(
     """A narrower copy, if the start asks for one and it is of use."""
     if not start.narrowing:
         return None
-    steering = Steering(partial(_before_training, steepness=start.steepness), start.macs_weight)
-    pruner = Pruner(model, example, gauge=gauge, steering=steering)
+    pruner = Pruner(model, example, gauge=gauge, steering=Steering(_before_training, start.macs_weight))
     try:
         narrow = pruner.cut(start.narrowing, fold=False, reserve=_RESERVE * start.at_budget)
     except NothingCutError:
@@ -81,11 +77,9 @@ def narrowed(
     return narrow.model if start.at_budget or budget.of(whole).load(cost) > 1.1 else None
 
 
-def _before_training(graph: ChannelGraph, steepness: int) -> Scores:
-    """With nothing learnt yet, a layer's harm is taken to go by its width alone. So costly layers end up narrow."""
+def _before_training(graph: ChannelGraph) -> Scores:
+    """With nothing learnt yet, halving any layer is taken to hurt alike. So costly layers end up narrow."""
     scores = np.zeros(len(graph.pin_of))
     for ids in (ids for each in graph.readings for ids in each.producers.values()):
-        np.add.at(scores, ids, 1 / len(ids) ** steepness)
-    for _ in range(steepness):
-        scores = scarcer(graph, scores)
-    return scores
+        np.add.at(scores, ids, 1 / len(ids))
+    return scarcer(graph, scores)
