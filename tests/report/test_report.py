@@ -70,16 +70,16 @@ def test_the_command_on_the_page_gives_the_same_model(browser, cli, out, tmp_pat
     assert (tmp_path / "again" / "model.safetensors").read_bytes() == (out / "model.safetensors").read_bytes()
 
 
-def test_the_figures_behind_the_plots_are_those_of_the_files(finished):
-    out, result = finished[0], finished[1].json
+def test_the_figures_behind_the_plots_are_those_of_the_files(finished, out):
+    result = finished[1].json
     cut, whole = (slimcut.load(out / "stages" / f"{name}.safetensors") for name in ("round1-cut", "sparse"))
     stays = torch.tensor([each == "1" for each in result["after"]["masks"]["features.0"]])
     assert torch.equal(whole.features[0].weight[stays], cut.features[0].weight)
     assert sum(result["after"]["right_by_class"]) == round(120 * result["after"]["accuracy"])
     assert sum(result["stages"][0]["epochs"][0]["gammas"]) == 16 + 32 + 32
-    tuning = "fine-tune 1" if result["stages"][-1]["kept"] else "fine-tune 1: not kept"
+    edit(out, lambda stored: stored["stages"][-1].update(kept=True))  # 30 validation images leave that to chance
     assert [step.name for step in read_run(out).steps] == [
-        *("sparse training", "cut 1: just cut", "cut 1: recovered", tuning, "exported as fp32")
+        *("sparse training", "cut 1: just cut", "cut 1: recovered", "fine-tune 1", "exported as fp32")
     ]
 
 

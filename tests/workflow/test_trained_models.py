@@ -97,7 +97,9 @@ def test_a_short_fine_tuning_is_gentle(cli, refitted, folders, tmp_path):
 
 def test_an_untrained_model_teaches_nothing(cli, folders, tmp_path):
     arguments = ("--ratio", 0.5, "--epochs", 0, "--finetune-epochs", 1, "--out", tmp_path, "--json")
-    assert not cli("run", SMALL, "--data", folders, *arguments, status=(0, 1)).json["stages"][-1]["distilled"]
+    (recipe := tmp_path / "idle.toml").write_text("[finetune]\nlr = 1e-9")  # so that it stays at chance
+    arguments += ("--recipe", recipe)
+    assert not cli("run", SMALL, "--data", folders, *arguments, status=1).json["stages"][-1]["distilled"]
 
 
 def test_a_teacher_for_other_classes_is_refused(cli, refitted, folders, tmp_path):
