@@ -45,6 +45,19 @@ def test_short_runs_get_their_seeds_once_and_only_for_this_code(trained_file, fo
             assert Ledger(tmp_path, folders).found(ours) is None
 
 
+def test_a_benchmark_is_measured_again_when_one_that_it_imports_changes(tmp_path, monkeypatch):
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks/first.py").write_text("from benchmarks.second import SCORE\nprint(SCORE)")
+    (tmp_path / "benchmarks/__init__.py").touch()
+    monkeypatch.setattr(ledger, "ROOT", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    run, kept = Run("benchmarks.first", r"(?P<score>\d+)"), Ledger(tmp_path / "state", tmp_path)
+    for score in (7, 80):
+        (tmp_path / "benchmarks/second.py").write_text(f"SCORE = {score}")
+        kept.measure(run)
+        assert [each["score"] for each in kept.found(run)] == [score] * 3
+
+
 def test_a_cell_has_the_mean_and_the_range_of_its_seeds():
     table = Table("t", "Row", (Column("Score", "score", spread=True),), {"a": (Run("a"),)})
     seeds = [{"score": 70, "met": False}, {"score": 71}, {"score": 75}]

@@ -36,6 +36,13 @@ def revision():
     return _digest(*(each.read_bytes() for each in sorted(files)))
 
 
+def source(module):
+    """Of a benchmark and of those that it imports; empty for any other module."""
+    script = ROOT / f"{module.replace('.', '/')}.py"
+    text = script.read_bytes() if script.exists() else b""
+    return text + b"".join(source(each.decode()) for each in re.findall(rb"^from (benchmarks\.\w+)", text, re.M))
+
+
 def cores():
     return len(os.sched_getaffinity(0))
 
@@ -57,8 +64,7 @@ class Ledger:
         self._folder = Path(folder, self._revision, machine().replace(" ", "-"))
 
     def _place(self, run, seed):
-        script = ROOT / f"{run.command.split()[0].replace('.', '/')}.py"
-        return self._folder / f"{_digest(repr(run).encode(), script.read_bytes() if script.exists() else b'')}-{seed}"
+        return self._folder / f"{_digest(repr(run).encode(), source(run.command.split()[0]))}-{seed}"
 
     def found(self, run):
         """The figures of each seed, or None until all are there."""
