@@ -103,9 +103,9 @@ def test_numbers_come_out_in_their_own_units(cli, radii):
 
 def test_a_larger_error_is_the_drop(cli, radii, tmp_path):
     given = (radii[0] / "out" / "model.safetensors", "--data", radii[0] / "data")
-    result = cli("prune", *given, "--max-drop", 400, "--out", tmp_path / "a", "--json").json
-    assert result["after"]["score"] - result["before"]["score"] <= 400
-    assert any(each["bound"] > 400 for each in result["max_drop"]["trials"])
+    result = cli("prune", *given, "--max-drop", 250, "--out", tmp_path / "a", "--json").json
+    assert result["after"]["score"] - result["before"]["score"] <= 250
+    assert any(each["bound"] > 250 for each in result["max_drop"]["trials"])
     wrecking = ("--epochs", 1, "--lr", 3, "--distill", 0, "--out", tmp_path / "b", "--json")
     assert not cli("finetune", *given, *wrecking).json["stages"][0]["kept"]
     ruinous = ("--max-params", "3%", "--criterion", "norm", "--recovery", "none", "--time", 0, "--out", tmp_path / "c")
