@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from slimcut.cli.app import app
 from slimcut.training import loop
+from slimcut.training.regularising import Regulariser
 from slimcut.workflow import workers
 from slimcut.workflow.rundir.fingerprint import weights_digest
 from tests.test_slimmer import ADAMW, STEPS, Loop
@@ -21,8 +22,9 @@ RANK = int(os.environ["RANK"])
 
 
 def command(*arguments):
-    seen = {"stages": [], "written": [], "scored": []}
+    seen = {"stages": [], "written": [], "scored": [], "answers": []}
     train, evaluate, out = workers.train, loop.evaluate, arguments[-1]
+    settle = Regulariser.settle
 
     def watched_train(model, *rest):
         history, warnings = train(model, *rest)
@@ -35,11 +37,15 @@ def command(*arguments):
         seen["scored"][:] = [float(image.sum()) for images, _ in batches for image in images]
         return evaluate(task, model, images, batches)
 
+    def watched_settle(regulariser):
+        settle(regulariser)
+        seen["answers"][:] = regulariser.means.tolist()
+
     def audit(event, details):
         if event == "open" and str(details[0]).startswith(out) and details[2] & (os.O_WRONLY | os.O_RDWR):
             seen["written"].append(str(details[0]))
 
-    workers.train, loop.evaluate = watched_train, watched_evaluate
+    workers.train, loop.evaluate, Regulariser.settle = watched_train, watched_evaluate, watched_settle
     loop.time = SimpleNamespace(monotonic=lambda: time.monotonic() * (1 + 500 * RANK))  # rank 1's clock races
     loop.time.perf_counter = time.perf_counter
     loop.CHECKPOINT_SECONDS = 0.5

@@ -1,7 +1,12 @@
 """Change a batch of images at random, and their masks with them."""
 
+import math
+
 import torch
 import torch.nn.functional as F
+
+_TURN, _STRETCH, _MOVE = math.radians(12), 1.2, 0.08  # at strength 1; the last is a share of the side
+_LIGHT, _SATURATION = 0.2, 0.3
 
 
 def shifted(pixels: torch.Tensor, moves: torch.Tensor, mirrored: torch.Tensor) -> torch.Tensor:
@@ -40,6 +45,31 @@ def relit(images: torch.Tensor, jitter: float, draws: torch.Tensor) -> torch.Ten
     return torch.addcmul(
         images.mean((1, 2, 3), True) * brightness * (1 - contrast), images, brightness * contrast
     ).clamp_(0, 255)
+
+
+def distorted(images: torch.Tensor, strengths: torch.Tensor, generator: torch.Generator | None = None) -> torch.Tensor:
+    """Other light and saturation for NCHW images in any units; the first half is also turned, stretched and moved.
+
+    Resampling blurs, so the second half stays sharp. The generator is one of the images' device.
+    """
+    draws = strengths * (2 * torch.rand(8, len(images), generator=generator, device=images.device) - 1)
+    half, (height, width) = (len(images) + 1) // 2, images.shape[2:]
+    turn, (wide, high), (right, down) = (
+        _TURN * draws[0, :half],
+        _STRETCH ** draws[1:3, :half],
+        2 * _MOVE * draws[3:5, :half],
+    )
+    cos, sin = turn.cos(), turn.sin()  # the grid's units are half of each side
+    maps = torch.stack(
+        [wide * cos, -high * sin * height / width, right, wide * sin * width / height, high * cos, down], 1
+    )
+    grid = F.affine_grid(maps.view(half, 2, 3), [half, *images.shape[1:]], False)
+    moved = images.clone()
+    moved[:half] = F.grid_sample(images[:half], grid, "bilinear", "reflection", False)
+    contrast, brightness, saturation = draws[5:, :, None, None, None]
+    colours: torch.Tensor = (moved - moved.mean(1, True)) * (_SATURATION * saturation)
+    light: torch.Tensor = _LIGHT * (contrast * (moved - images.mean()) + brightness * images.std())
+    return moved + colours + light
 
 
 def spliced(images: torch.Tensor, generator: torch.Generator | None = None) -> torch.Tensor:

@@ -33,6 +33,7 @@ class Epoch(Struct, frozen=True, kw_only=True):
     gammas: list[int] = []  # their histogram
     unflipped: list[int] = []  # the classes that "auto" has kept from being mirrored
     unshifted: list[int] = []
+    undistorted: list[int] = []
 
 
 class Way(Struct, frozen=True):

@@ -38,6 +38,7 @@ def network():
     ("changes", "extra", "half"),
     [
         ({"optimizer": "muon"}, {"goal": HALF}, torch.bfloat16),
+        ({"optimizer": "muon", "distort": 1, "self_distill": 0.5}, {}, torch.bfloat16),
         ({"optimizer": "sgd", "l1": "auto"}, {}, torch.float16),
         (
             {"optimizer": "adamw", "lr": 0.003, "distill": 0.5, "full_rate_steps": 500},

@@ -49,6 +49,11 @@ def test_a_classifier_is_cut_and_distilled_there_and_its_images_move_once(cli, t
     cli("predict", tmp_path / "model.safetensors", folders / "test" / "Bag")
 
 
+def test_a_long_run_is_distorted_and_self_distilled_there(cli, folders, device, tmp_path):
+    cli("train", "vgg:8,M,16", "--data", folders, "--epochs", 16, "--batch-size", 64, "--out", tmp_path)
+    assert {"grid_sample", "index_copy_"} <= device.calls
+
+
 def test_int8_is_distilled_there(cli, trained_file, folders, device, tmp_path, monkeypatch):
     monkeypatch.setattr("slimcut.workflow.lowering._MOST_STEPS", 4)
     done = cli("run", trained_file, "--data", folders, "--precision", "int8", "--time", "10m", "--out", tmp_path)

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from slimcut.pruning.costs import count_params
 from slimcut.workflow.rundir.journal import Journal
@@ -62,3 +63,13 @@ def test_ranks_train_a_segmenter_together(tmp_path):
     assert first["stages"] == second["stages"]
     assert first["stages"][0]["epochs"][-1][2] == pytest.approx(after["val_score"], abs=1e-3)
     assert after["score"] > 0.7
+
+
+def test_ranks_pool_their_answers_for_self_distillation(folders, tmp_path):
+    (recipe := tmp_path / "recipe.toml").write_text("[train]\nself_distill = 0.9\ndistort = 1")
+    options = "--data", folders, "--epochs", 6, "--batch-size", 16, "--l1", 0, "--recipe", recipe, "--json"
+    printed, first, second = torchrun(tmp_path, "train", SMALL, *options, "--out", tmp_path / "out")
+    assert first["stages"] == second["stages"]
+    assert first["answers"] == second["answers"]
+    assert torch.tensor(first["answers"]).any(1).all()
+    assert json.loads(printed)["after"]["accuracy"] > 0.9

@@ -130,6 +130,11 @@ class Batches:
         batches = torch.randperm(len(self), generator=generator).split(batch_size)[skip : self.steps(batch_size)]
         return [each.tensor_split(part[1])[part[0]] for each in batches], generator
 
+    def rows_served(self, batch_size: int, seed: int, skip: int, part: tuple[int, int]) -> Sequence[torch.Tensor]:
+        """The positions of the images in each batch that `shuffled` gives for these, on the device."""
+        parts = self._epoch(batch_size, seed, skip, part)[0]
+        return torch.cat(parts).to(self.device).split_with_sizes([len(each) for each in parts])
+
     def shuffled(
         self,
         batch_size: int,

@@ -1,14 +1,17 @@
 """One class for each image, scored by top-1 accuracy."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
+from operator import methodcaller
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 
+from slimcut.augmentation import distorted
 from slimcut.card import Card
-from slimcut.data.batches import Batches
+from slimcut.data.batches import Batch, Batches
 from slimcut.errors import SlimcutError
 from slimcut.graph.activation import logits_of
 from slimcut.graph.example import tensors_in
@@ -18,10 +21,13 @@ from slimcut.tasks import noise
 from slimcut.tasks.base import Predict, Task, ranked
 from slimcut.tasks.class_order import wrong_order
 from slimcut.tasks.evaluation import evaluate
-from slimcut.tasks.symmetries import CHANGES, Survivors, can_tell, surviving
+from slimcut.tasks.symmetries import CHANGES, Survivors, can_tell, much_harder, surviving
 
 _TEMPERATURE = 4
+_TRYING = "trying augmentations"
+_Change = Callable[[Batches], Iterator[Batch]]
 _PER_CLASS, _FEWEST, _MOST = 48, 16, 1024  # images on which augmentations are tried
+_DRAWS = 8  # distortions of each of a few
 _RARE, _WATCHED = 0.5, 32  # of the mean class's images; how many of such a class are watched
 
 
@@ -54,23 +60,47 @@ class Classify(Task):
     normalisation, softening = None, 4
 
     def survivors(self, predict: Predict, training: Batches, validation: Batches) -> Survivors:
+        changes = [methodcaller("in_order", label=_TRYING, flip=flip, shift=shift) for flip, shift in CHANGES]
+        return Survivors(*self._surviving(predict, training, validation, changes))
+
+    def survive_distortion(
+        self, predict: Predict, training: Batches, validation: Batches, strength: float
+    ) -> list[bool]:
+        """For each class. It may move an image across a border in size or colour, so in doubt none does."""
+        chance = torch.Generator().manual_seed(0)
+
+        def changed(part: Batches) -> Iterator[Batch]:
+            for images, labels in part.in_order(label=_TRYING):
+                order = torch.randperm(len(images), generator=chance)  # or some classes would never be turned
+                mixed = distorted(images.cpu()[order], torch.full((len(images),), strength), chance)
+                yield mixed[order.argsort()].to(images.device), labels
+
+        classes = len(training.card.classes or ())
+        sample = validation.subset(validation.images.by_class(max(1, _MOST // classes)))
+        draws = chain.from_iterable(changed(sample) for _ in range(min(_DRAWS, max(1, _MOST // len(sample)))))
+        scores = (evaluate(self, predict, training, each).score for each in (sample.in_order(label=_TRYING), draws))
+        if much_harder(*scores):
+            return [False] * classes
+        return self._surviving(predict, training, validation, [changed])[0]
+
+    def _surviving(
+        self, predict: Predict, training: Batches, validation: Batches, changes: Sequence[_Change]
+    ) -> list[list[bool]]:
         """Judged on validation images, with some training images added for the classes that have few."""
         classes = len(training.card.classes or ())
         per_class = max(1, min(_PER_CLASS, _MOST // classes))
         lacking = (min(_FEWEST, per_class) - _counts(validation)).clamp_min(0)
-        parts = [(each, each.images.by_class(most)) for each, most in ((validation, per_class), (training, lacking))]
+        parts = [
+            each.subset(each.images.by_class(most)) for each, most in ((validation, per_class), (training, lacking))
+        ]
 
-        def rows(flip: bool, shift: float) -> torch.Tensor:
-            batches = (
-                each for part, order in parts for each in part.in_order(order, "trying augmentations", flip, shift)
-            )
-            return evaluate(self, predict, training, batches).rows
+        def rows(change: _Change) -> torch.Tensor:
+            return evaluate(self, predict, training, chain.from_iterable(map(change, parts))).rows
 
-        plain, labels = rows(False, 0).T
+        plain, labels = rows(methodcaller("in_order", label=_TRYING)).T
         if not can_tell(plain, labels, classes):
-            return Survivors([False] * classes, [False] * classes)
-        unseen = len(parts[0][1])
-        return Survivors(*(surviving(plain, rows(*each)[:, 0], labels, classes, unseen).tolist() for each in CHANGES))
+            return [[False] * classes for _ in changes]
+        return [surviving(plain, rows(each)[:, 0], labels, classes, len(parts[0])).tolist() for each in changes]
 
     def may_change(self, surviving: torch.Tensor, training: Batches) -> torch.Tensor:
         return surviving[training.images.labels]

@@ -32,6 +32,11 @@ def can_tell(guesses: torch.Tensor, labels: torch.Tensor, classes: int) -> bool:
     return recall >= 1 / len(present) + _CHANCE_MARGIN * (1 - 1 / len(present))
 
 
+def much_harder(plain: float, changed: float) -> bool:
+    """From the accuracy on the same images. Unlike `surviving`, it gives the change no benefit of the doubt."""
+    return plain - changed > _HARDER * (1 - plain)
+
+
 def _rates(guesses: torch.Tensor, labels: torch.Tensor, classes: int) -> torch.Tensor:
     """The share of each class's images that is taken for each class."""
     counts = torch.zeros(classes, classes).index_put_((labels, guesses), torch.ones(len(labels)), accumulate=True)

@@ -5,7 +5,7 @@ import math
 import time
 import zlib
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any
@@ -20,9 +20,10 @@ from slimcut.errors import SlimcutError
 from slimcut.progress import log, progress_bar
 from slimcut.pruning.costs import count_params
 from slimcut.result import Epoch
-from slimcut.tasks import Task
+from slimcut.tasks import Classify, Task
 from slimcut.tasks.evaluation import evaluate
 from slimcut.tasks.symmetries import USUAL_SHIFT
+from slimcut.training.regularising import regulariser_for
 from slimcut.training.schedule import Schedule
 from slimcut.training.shrinking import Goal, Shrinker
 from slimcut.training.sparsity import NEAR_ZERO, Penalty, gamma_histogram, gamma_magnitudes, share_near_zero
@@ -48,6 +49,7 @@ class Course:
     schedule: Schedule
     label: str = "train"
     seconds: float | None = None  # from now, also for a stage that is resumed
+    epochs: float = 0  # that it is expected to last
     seed: int = 0
     sparsity: float = 0.5  # the share of gammas that an automatic penalty should bring to zero
     needs_sparsity: bool = True  # whether it matters if the penalty misses that
@@ -65,6 +67,7 @@ class _Position:
     history: list[Epoch] = field(default_factory=list)
     flips: list[bool] | None = None  # by class, whether its labels survive
     shifts: list[bool] | None = None
+    distortions: list[bool] | None = None
     vetted: int = 0  # how many of _VETTINGS have passed
 
 
@@ -109,12 +112,17 @@ class _Loop:
         self._shrinker = course.goal and Shrinker(
             stepper.wrapped, stepper.example, stepper.optimisers, course.goal, team=team
         )
+        self._regulariser = stepper.regulariser = regulariser_for(
+            stepper.task, data, course.schedule, course.epochs, team
+        )
         self._at = _Position()
         self._totals = torch.zeros(2, device=data.device)  # this epoch's loss and score, on this rank
         if state := course.resume:
             if self._shrinker:
                 self._shrinker.load_state_dict(state["shrinker"])
             stepper.load_state_dict(state["stepper"])
+            if self._regulariser:
+                self._regulariser.means.copy_(state["answers"])
             self._at = msgspec.convert(state["at"], _Position)
             self._totals += torch.tensor(state["totals"], device=data.device)
             self._penalty.advised = any(epoch.advice for epoch in self._at.history)
@@ -134,13 +142,8 @@ class _Loop:
                 epoch, skip = divmod(at.steps, self._per_epoch)
                 flip, shift = self._augmentations(at_start=not skip)
                 self._model.train()
-                for images, targets in self._data.shuffled(
-                    *(schedule.batch_size, flip, shift, schedule.zoom, schedule.jitter, schedule.window),
-                    seed=self._seed("epoch", epoch),
-                    skip=skip,
-                    part=(team.rank, team.size),
-                ):
-                    self._step(images, targets, at.steps / at.done if at.done else most_steps)
+                for images, targets, *rows in self._epoch(epoch, skip, flip, shift):
+                    self._step(images, targets, at.steps / at.done if at.done else most_steps, *rows)
                     now = time.monotonic()
                     if end is not None:  # time lost to a cut or a restart is spread over the rest
                         at.timed = 1 if now >= end else at.timed + (1 - at.timed) * (now - last) / (end - last)
@@ -158,6 +161,18 @@ class _Loop:
                         self._checkpoint()
         return at.history, self._shrinker.warnings if self._shrinker else []
 
+    def _epoch(
+        self, number: int, skip: int, flip: bool | torch.Tensor, shift: float | torch.Tensor
+    ) -> Iterator[tuple[torch.Tensor, ...]]:
+        """Images and targets, and for a regulariser their rows."""
+        schedule, seed, part = self._course.schedule, self._seed("epoch", number), (self._team.rank, self._team.size)
+        changes = flip, shift, schedule.zoom, schedule.jitter, schedule.window
+        batches = self._data.shuffled(schedule.batch_size, *changes, seed=seed, skip=skip, part=part)
+        if not self._regulariser:
+            return batches
+        rows = self._data.rows_served(schedule.batch_size, seed, skip, part)
+        return ((*batch, own) for batch, own in zip(batches, rows, strict=True))
+
     def _augmentations(self, at_start: bool) -> tuple[bool | torch.Tensor, float | torch.Tensor]:
         """For the epoch that starts or goes on now."""
         at, flip, shift = self._at, self._course.schedule.flip, self._course.schedule.shift
@@ -166,17 +181,31 @@ class _Loop:
             with torch.no_grad():
                 vet = partial(task.survivors, self._model.eval().__call__, self._data, self._validation)
                 found = self._team.share(asdict(vet()) if self._team.leads else None)
-            at.flips, at.shifts, at.vetted = found["flip"], found["shift"], due
+            at.flips, at.shifts, at.vetted, at.distortions = found["flip"], found["shift"], due, None
+        self._choose_distorted()
         flips, shifts = (
             False if each is None else task.may_change(torch.tensor(each), self._data) for each in (at.flips, at.shifts)
         )
         return flips if flip == "auto" else flip, USUAL_SHIFT * shifts if shift == "auto" else shift
 
-    def _step(self, images: torch.Tensor, targets: torch.Tensor, total_steps: float) -> None:
+    def _choose_distorted(self) -> None:
+        """The images of the classes that survive a shift and then a distortion too."""
+        at, task, regulariser = self._at, self._stepper.task, self._regulariser
+        if not (regulariser and regulariser.distort and self._course.schedule.distort == "auto"):
+            return
+        assert isinstance(task, Classify) and at.shifts is not None
+        if at.distortions is None:
+            with torch.no_grad():
+                vet = partial(task.survive_distortion, self._model.eval().__call__, self._data, self._validation)
+                found = self._team.share(vet(regulariser.distort) if self._team.leads else None)
+            at.distortions = [shifted and distorted for shifted, distorted in zip(at.shifts, found, strict=True)]
+        regulariser.allow(task.may_change(torch.tensor(at.distortions), self._data))
+
+    def _step(self, images: torch.Tensor, targets: torch.Tensor, total_steps: float, *rows: torch.Tensor) -> None:
         at = self._at
         seed_chance(self._seed(at.steps, self._team.rank), images.device)
         penalise = partial(self._penalty.apply, at.done, total_steps)
-        self._totals += self._stepper.step(images, targets, at.done, total_steps, penalise)
+        self._totals += self._stepper.step(images, targets, at.done, total_steps, penalise, *rows)
         at.steps += 1
 
     def _shrink(self, shrinker: Shrinker) -> None:
@@ -202,15 +231,20 @@ class _Loop:
 
     def _checkpoint(self) -> None:
         start, totals = time.monotonic(), self._sound_totals()
+        if self._regulariser:
+            self._regulariser.settle()
         if self._keep:
             parts = {"stepper": self._stepper.state_dict(), "shrinker": self._shrinker and self._shrinker.state_dict()}
-            self._keep({"at": msgspec.to_builtins(self._at), "totals": totals, **parts})
+            answers = self._regulariser and self._regulariser.means
+            self._keep({"at": msgspec.to_builtins(self._at), "totals": totals, "answers": answers, **parts})
         self._due = start + max(CHECKPOINT_SECONDS, (time.monotonic() - start) / _CHECKPOINT_SHARE)
 
     def _end_epoch(self) -> None:
         at, task = self._at, self._stepper.task
         loss, score = (each / (at.steps - len(at.history) * self._per_epoch) for each in self._sound_totals())
         self._totals.zero_()
+        if self._regulariser:
+            self._regulariser.settle()
         buffers = list(self._model.buffers()) if self._team.size > 1 else []
         for ours, leaders in zip(buffers, self._team.share(buffers), strict=True):
             ours.copy_(leaders)  # so that every rank scores the same model
@@ -228,6 +262,7 @@ class _Loop:
             gammas=gamma_histogram(self._model),
             unflipped=[label for label, survives in enumerate(at.flips or ()) if not survives],
             unshifted=[label for label, survives in enumerate(at.shifts or ()) if not survives],
+            undistorted=[label for label, survives in enumerate(at.distortions or ()) if not survives],
         )
         at.history.append(epoch)
         size, show = f"{format_count(count_params(self._model))} parameters", task.metric.show

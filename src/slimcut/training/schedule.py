@@ -8,6 +8,7 @@ from slimcut.errors import SlimcutError
 
 _LOW_RATE = 0.1  # of the peak
 _SMALLEST_BATCH = 16
+_MOST_DISTORTION = 3  # beyond it, colours would be inverted
 
 
 @dataclass(frozen=True)
@@ -38,16 +39,20 @@ class Schedule:
     distill: float | Literal["auto"]  # the share of the loss that comes from the teacher, if there is one
     full_rate_steps: int  # a stage of fewer steps runs at a lower rate; 0 turns this off
     window: float = 1.0  # the share of each side that a step sees, at the same scale
+    distort: float | Literal["auto"] = 0  # the strength of turns, stretches and changes of colour, for classes
+    self_distill: float | Literal["auto"] = 0  # the share of the loss that comes from the model's earlier answers
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
             if isinstance(value, int | float) and not 0 <= value < math.inf:
                 raise SlimcutError(f"{name} must be 0 or more, not {value}.")
-        for name in ("momentum", "warmup", "label_smoothing", "shift"):
+        for name in ("momentum", "warmup", "label_smoothing", "shift", "self_distill"):
             if getattr(self, name) != "auto" and getattr(self, name) >= (0.5 if name == "shift" else 1):
                 raise SlimcutError(f"{name} must be under {0.5 if name == 'shift' else 1}, not {getattr(self, name)}.")
         if self.distill != "auto" and self.distill > 1:
             raise SlimcutError(f"distill is a share from 0 to 1, not {self.distill}.")
+        if self.distort != "auto" and self.distort > _MOST_DISTORTION:
+            raise SlimcutError(f"distort is a strength from 0 to {_MOST_DISTORTION}, not {self.distort}.")
         if not 0 < self.window <= 1:
             raise SlimcutError(f"window is a share above 0 and up to 1, not {self.window}.")
         if self.batch_size < 2 or not self.lr:

@@ -26,6 +26,7 @@ from slimcut.training.distillation import Teacher, scaled
 from slimcut.training.freezing import first_blocks
 from slimcut.training.head import in_own_units
 from slimcut.training.optimisers import optimisers_for
+from slimcut.training.regularising import Phase, Regulariser
 from slimcut.training.replaying import Replayed
 from slimcut.training.schedule import Schedule
 from slimcut.training.shortcuts import Shortcuts
@@ -70,6 +71,8 @@ class Stepper:
     ) -> None:
         self.model, self.task, self.schedule, self.example = model, task, schedule, example
         self.teacher = teacher
+        self.regulariser: Regulariser | None = None
+        self._phase = Phase(False, 0)
         self._frozen_norms = [
             module
             for name, module in model.named_modules()
@@ -101,8 +104,9 @@ class Stepper:
             vars(norm)["momentum"] = max(momentum, min(_MOST_MOMENTUM, _MEMORIES / total_steps))
         return still
 
-    def _differentiate(self, images: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-        task = self.task
+    def _differentiate(self, images: torch.Tensor, targets: torch.Tensor, *rows: torch.Tensor) -> torch.Tensor:
+        task, regulariser = self.task, self.regulariser
+        images = regulariser.inputs(images, rows[0], self._phase) if regulariser else images
         for optimiser in self.optimisers:
             optimiser.zero_grad()
         mixed = torch.autocast(images.device.type, self._half, cache_enabled=False) if self._half else nullcontext()
@@ -113,6 +117,8 @@ class Stepper:
             labelled = taught is None or self.schedule.distill != 1
             loss = task.training_loss(outputs, targets, self.schedule.label_smoothing) if labelled else taught
             assert loss is not None
+            if regulariser:
+                loss = regulariser.loss(loss, outputs, rows[0], self._phase)
             if taught is not None:
                 loss = loss.lerp(taught.to(loss.dtype), float(self.schedule.distill))
             # DDP waits for a gradient through every output, even one that the loss has no use for.
@@ -132,15 +138,23 @@ class Stepper:
         return [id(each) if isinstance(each, torch.Tensor) else each for each in held if isinstance(each, _HELD)]
 
     def step(
-        self, images: torch.Tensor, targets: torch.Tensor, done: float, total_steps: float, penalise: Callable[[], None]
+        self,
+        images: torch.Tensor,
+        targets: torch.Tensor,
+        done: float,
+        total_steps: float,
+        penalise: Callable[[], None],
+        *rows: torch.Tensor,
     ) -> torch.Tensor:
-        """Returns the batch's loss, and its score or NaN."""
+        """Returns the batch's loss, and its score or NaN. A regulariser needs the images' `rows` in the data."""
         still, key = self._pace(done, total_steps), None
+        self._phase = self.regulariser.phase(done) if self.regulariser else self._phase
         if self.wrapped is self.model and total_steps >= STEADY_STEPS and torch.is_tensor(targets):
-            key = images.shape, still, tuple(each.data_ptr() for each in self._parameters)  # a cut moves them
+            places = tuple(each.data_ptr() for each in self._parameters)  # a cut moves them
+            key = images.shape, still, self._phase, places
         if self.teacher and self.teacher.by_scores:
             images = spliced(images)
-        figures: torch.Tensor = self.passes(key, images.device, images, targets)
+        figures: torch.Tensor = self.passes(key, images.device, images, targets, *rows)
         for optimiser in self.optimisers:
             self._scaler.unscale_(optimiser)  # first, or the penalty would be divided by the scale too
         penalise()

@@ -20,6 +20,7 @@ SHIPPED = ("default", "vgg-cifar10", "resnet18-imagenet100", "demo")
 _ONE_OF = {"prune": (*SELECTORS, "max_drop"), "sweep": tuple(LEVELS)}
 _TABLES = ("train", "prune", "finetune", "sweep", "deploy")
 _DISTILLING: dict[str, Any] = {"distill": 0, "full_rate_steps": 0, "window": 1.0}
+_NOT_TUNING = ("l1", "window", "distort", "self_distill")
 _SHARED = {"epochs", "max_epochs", "batch_size", "fewest_steps", "optimizer", "flip", "shift", "zoom", "jitter"}
 _STAGED = {  # keys that mean something only where sparse training, the cut and fine-tuning are apart
     "train": {"l1", "l1_after"},
@@ -38,7 +39,7 @@ _KEYS = {
     "prune": get_type_hints(Pruning),
     "sweep": get_type_hints(Sweep),
     "deploy": get_type_hints(Target),
-    "finetune": {key: kind for key, kind in get_type_hints(Schedule).items() if not key.startswith(("l1", "window"))},
+    "finetune": {key: kind for key, kind in get_type_hints(Schedule).items() if not key.startswith(_NOT_TUNING)},
 }
 
 

@@ -9,6 +9,7 @@ from slimcut.units import parse_duration
 from slimcut.workflow.speeds import AUTO_LIMIT
 
 _STAGE = r"(sparse training|slimming|cut|fine-tune|trial|level|trim)\b.*"
+_UNREGULARISED = {"distort": 0, "self_distill": 0}
 
 
 def key_of(name: str) -> str:
@@ -18,8 +19,11 @@ def key_of(name: str) -> str:
 
 def migrated(old: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """`settings` are those of the command that may resume it."""
-    record = old if old["format_version"] == 3 else _from_phrases(old, settings)
-    return record | {"format_version": 4, "speeds": record["speeds"] and record["speeds"] | {"start_rule": 1}}
+    record = old if old["format_version"] >= 3 else _from_phrases(old, settings)
+    if old["format_version"] < 4:
+        record["speeds"] = record["speeds"] and record["speeds"] | {"start_rule": 1}
+    record["inherited"]["train"] = record["inherited"].get("train", {}) | _UNREGULARISED
+    return record | {"format_version": 5}
 
 
 def _from_phrases(old: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
@@ -80,6 +84,8 @@ def _inherited(old: dict[str, Any], new: dict[str, Any]) -> dict[str, dict[str, 
     """The run goes on with the defaults that it was begun under. They leave `old`, since they are no difference."""
     inherited = {}
     for table in ("train", "finetune"):
-        keys = [key for key, value in new["recipe"][table].items() if value == "auto" and key != "l1"]
+        keys = [
+            key for key, value in new["recipe"][table].items() if value == "auto" and key not in ("l1", *_UNREGULARISED)
+        ]
         inherited[table] = {"fewest_steps": 0, **{key: old["recipe"][table].pop(key) for key in keys}}
     return inherited | {"card": {key: old["preprocessing"].pop(key) for key in ("crop", "interpolation")}}

@@ -7,7 +7,7 @@ from msgspec import Struct
 from slimcut.result import Details, Scores
 from slimcut.workflow.speeds import Speeds
 
-VERSION = 4
+VERSION = 5
 
 
 class Allotment(Struct, frozen=True):

@@ -25,6 +25,7 @@ def trained_copy(
     """From the last checkpoint, if there is one."""
     model, schedule = copy_with(model, {}), course.schedule.for_images(turn.images, turn.team.size)
     course = replace(course, schedule=schedule, seconds=turn.seconds, seed=inputs.seed, resume=turn.resume)
+    course = replace(course, epochs=turn.images / len(inputs.training))
     epochs, warnings = train_together(model, course, inputs, turn.team, turn.keep)
     details = Details(epochs=epochs, batch_size=schedule.batch_size, distilled=distilled)
     return with_card(model, replace(card_of(model), trained=True)), Made(details, epochs[-1].val_score, warnings)
