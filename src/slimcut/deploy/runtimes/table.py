@@ -37,8 +37,7 @@ class Runtime:
     def require(self, writing: bool = True) -> None:
         for library in (each for each in self.libraries[: None if writing else 1] if not find_spec(each)):
             raise SlimcutError(
-                f"The package {library} is not installed. It comes with the extra slimcut[{self.name}]: "
-                f'run pip install ".[{self.name}]" in a clone.'
+                f'The package {library} is not installed. It comes with an extra: pip install "slimcut[{self.name}]".'
             )
 
 
