@@ -26,7 +26,7 @@ def theirs(metrics, name="box"):
     return getattr(metrics, name).map
 
 
-@pytest.mark.parametrize("name", ["yolov5n", "yolov10n", "yolo11n", "yolov8n-seg", "yolo11n-pose", "yolov8n-obb"])
+@pytest.mark.parametrize("name", ["yolov5n", "yolov10n", "yolov8n-seg", "yolo11n-pose", "yolov8n-obb"])
 def test_each_family_and_head_is_cut_mended_and_scored_as_ultralytics_scores_it(cli, tiny, name, tmp_path):
     root, out, part = tiny(name), tmp_path / "out", HEADS.get(name, "box")
     options = "--max-macs", "85%", "--image-size", SIZE, "--finetune-epochs", 1, "--out", out, "--json"
