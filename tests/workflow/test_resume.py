@@ -142,7 +142,7 @@ def unfinished(cli, folders, tmp_path, monkeypatch, every_step):
 def test_a_journal_of_version_3_resumes_under_the_rule_that_chose_its_widths(cli, unfinished):
     command, _, out = unfinished
     record = json.loads((out / "resume" / "run.json").read_text())
-    assert record["speeds"].pop("start_rule") == 2
+    assert record["speeds"].pop("start_rule") == 3
     (out / "resume" / "run.json").write_text(json.dumps({**record, "format_version": 3, "seconds": 599}))
     with (journal := Journal(out / "resume", 0)).borrowed():
         assert journal.earlier({}).speeds.start_rule == 1

@@ -1,6 +1,7 @@
 """What a model costs in parameters, MACs, bytes and time: measured on a model, or predicted for a cut."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
@@ -83,6 +84,16 @@ def _product_axes(graph: ChannelGraph, op: Op) -> list[Ids]:
     return [each.ids for each in (left, right if right and right.axis == 2 else None) if each]
 
 
+def values_written(graph: ChannelGraph, samples: int) -> Scores:
+    """How many values the layers write into each channel, for one sample."""
+    values = np.zeros(len(graph.pin_of))
+    for op in graph.traces[0].ops:
+        if op.outputs and (call := layer_call(op)):
+            ids = graph.stored[call.weight, 0 if call.depthwise else call.out_axis].ids
+            np.add.at(values, ids, math.prod(op.outputs[0].shape) / samples / len(ids))
+    return values
+
+
 class CostModel:
     """Every cost is a sum over tensors, and a tensor's part shrinks with the share kept along each of its axes."""
 
@@ -103,6 +114,7 @@ class CostModel:
                 self._names.append(weight)
                 products.append(macs_of(op))
         samples, sizes = batch_size(example), gauge.tensor_bytes(model)
+        self.values = values_written(graph, samples)
         work = sum(macs.values())
         pace = sum(time.ms for time in times) / (work or 1)  # at which the products are taken to run
         scale = latency_ms / (pace * (work + sum(products)) or 1)

@@ -47,7 +47,7 @@ class Speeds(Struct, frozen=True):
     scoring: float | None  # for one image
     epoch: float  # for the whole team, at full width; 0 if nothing trains
     narrow: tuple[int, float] | None = None  # the parameters of a narrow start, and its epoch
-    start_rule: int = 2  # by which `choose_start` makes widths of these; journals before version 4 have 1
+    start_rule: int = 3  # by which `choose_start` makes widths of these; journals of version 4 have 2, earlier 1
 
 
 def try_cuts(inputs: Inputs, exporter: Exporter, requests: Sequence[Request], trains: bool, exports: bool) -> Trial:

@@ -30,6 +30,7 @@ _WORTH_IT = 0.8
 _PLANNING_SHARE = 0.05  # of the time, from which rule 1 starts at the budget
 _RESERVE = 64  # bytes
 _EVEN_EPOCHS, _MOST_MACS_WEIGHT = 30, 4.0  # with this many epochs in reach, a channel's MACs count as much as its size
+_VALUE_MACS = 300  # a value that a layer writes costs a training step as much time, by a fit to VGGs on a CPU
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Start:
     macs_weight: float = 0  # how much a channel's share of the MACs counts, beside its share of the budget
     narrowing: Request | None = None
     at_budget: bool = False  # whether that leaves nothing more to cut
+    value_macs: float = 0  # as how many MACs a value in a feature map counts
 
 
 def choose_start(recipe: Recipe, trained: bool, speeds: Speeds) -> Start:
@@ -54,7 +56,7 @@ def choose_start(recipe: Recipe, trained: bool, speeds: Speeds) -> Start:
     # A stored run's checkpoint fits only the widths that it began with.
     may_land = speeds.start_rule > 1 or speeds.trial.planning > _PLANNING_SHARE * left
     if recipe.shrinks and may_land and 1 < load < wanted / in_time:
-        return Start(macs_weight, recipe.prune.request(budget=budget), True)
+        return Start(macs_weight, recipe.prune.request(budget=budget), True, _VALUE_MACS * (speeds.start_rule > 2))
     if share > _WORTH_IT:
         return Start(macs_weight)
     key = "macs" if budget.limits.keys() <= {"macs", "latency_ms"} else "params"
@@ -68,7 +70,8 @@ def narrowed(
     """A narrower copy, if the start asks for one and it is of use."""
     if not start.narrowing:
         return None
-    pruner = Pruner(model, example, gauge=gauge, steering=Steering(_before_training, start.macs_weight))
+    steering = Steering(_before_training, start.macs_weight, start.value_macs)
+    pruner = Pruner(model, example, gauge=gauge, steering=steering)
     try:
         narrow = pruner.cut(start.narrowing, fold=False, reserve=_RESERVE * start.at_budget)
     except NothingCutError:

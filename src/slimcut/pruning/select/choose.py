@@ -33,6 +33,7 @@ class Steering:
 
     importance: Callable[[ChannelGraph], Scores]
     macs_weight: float = 0  # how much a channel's share of the MACs counts, beside its share of the budget
+    value_macs: float = 0  # as how many MACs each value that it holds counts in that
     rough: bool = False
 
 
@@ -62,7 +63,7 @@ def for_budget(
         tries = [(multiples[0], 1)] if steering.rough else [*tries, (multiples[-1], math.inf)]
     if (priced or steering) and request.scope == "global":
         first = partial(fill, multiple=tries[0][0], reach=tries[0][1])
-        scores = scores / _prices(scores, room, predict, first, steering.macs_weight if steering else 0)
+        scores = scores / _prices(scores, room, predict, first, steering)
     for multiple, reach in tries:
         keep = fill(scores, multiple, reach)
         if 1 - TOLERANCE * 2 / 3 <= room.load(predict(keep)) <= 1:
@@ -84,7 +85,7 @@ def priced_steps(graph: ChannelGraph, scores: Scores, request: Request, room: Bu
     def fill(worth: Scores) -> Mask:
         return land(steps(worth), lambda trial: room.load(predict(trial)), 1)
 
-    return steps(scores / _prices(scores, room, predict, fill, 0))
+    return steps(scores / _prices(scores, room, predict, fill, None))
 
 
 def _in_step(graph: ChannelGraph, worth: Scores) -> Scores:
@@ -99,7 +100,7 @@ def _in_step(graph: ChannelGraph, worth: Scores) -> Scores:
 
 
 def _prices(
-    scores: Scores, room: Budget, predict: CostModel, fill: Callable[[Scores], Mask], macs_weight: float
+    scores: Scores, room: Budget, predict: CostModel, fill: Callable[[Scores], Mask], steering: Steering | None
 ) -> Scores:
     """A channel's cost depends on how wide its neighbours stay, and on which limit binds. So cut, and price again."""
     keep, prices = np.ones(len(scores), bool), np.full(len(scores), 1e-30)
@@ -108,8 +109,11 @@ def _prices(
         cost = predict(keep)
         loads = room.loads(cost)
         metric = max(loads, key=lambda key: loads[key])
-        for key, weight in ((metric, 1), ("macs", macs_weight)):
-            prices += turn * weight * predict.prices(keep, key) / (cost.as_dict()[key] or 1)
+        prices += turn * predict.prices(keep, metric) / (cost.as_dict()[metric] or 1)
+        if steering:
+            traffic = steering.value_macs * predict.values
+            work = predict.prices(keep, "macs") + traffic
+            prices += turn * steering.macs_weight * work / (cost.macs + traffic[keep].sum() or 1)
     return prices
 
 
