@@ -178,15 +178,19 @@ class _Loop:
         at, flip, shift = self._at, self._course.schedule.flip, self._course.schedule.shift
         task, due = self._stepper.task, bisect_right(_VETTINGS, at.done)
         if "auto" in (flip, shift) and at_start and due > at.vetted:
-            with torch.no_grad():
-                vet = partial(task.survivors, self._model.eval().__call__, self._data, self._validation)
-                found = self._team.share(asdict(vet()) if self._team.leads else None)
+            found = self._vetted(lambda *given: asdict(task.survivors(*given)))
             at.flips, at.shifts, at.vetted, at.distortions = found["flip"], found["shift"], due, None
         self._choose_distorted()
         flips, shifts = (
             False if each is None else task.may_change(torch.tensor(each), self._data) for each in (at.flips, at.shifts)
         )
         return flips if flip == "auto" else flip, USUAL_SHIFT * shifts if shift == "auto" else shift
+
+    @torch.no_grad()
+    def _vetted(self, vet: Callable[..., Any]) -> Any:
+        """The leader asks the model, and every rank gets its answer."""
+        predict = self._model.eval().__call__
+        return self._team.share(vet(predict, self._data, self._validation) if self._team.leads else None)
 
     def _choose_distorted(self) -> None:
         """The images of the classes that survive a shift and then a distortion too."""
@@ -195,9 +199,7 @@ class _Loop:
             return
         assert isinstance(task, Classify) and at.shifts is not None
         if at.distortions is None:
-            with torch.no_grad():
-                vet = partial(task.survive_distortion, self._model.eval().__call__, self._data, self._validation)
-                found = self._team.share(vet(regulariser.distort) if self._team.leads else None)
+            found = self._vetted(partial(task.survive_distortion, strength=regulariser.distort))
             at.distortions = [shifted and distorted for shifted, distorted in zip(at.shifts, found, strict=True)]
         regulariser.allow(task.may_change(torch.tensor(at.distortions), self._data))
 
