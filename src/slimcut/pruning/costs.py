@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -114,7 +115,7 @@ class CostModel:
                 self._names.append(weight)
                 products.append(macs_of(op))
         samples, sizes = batch_size(example), gauge.tensor_bytes(model)
-        self.values = values_written(graph, samples)
+        self.values = partial(values_written, graph, samples)
         work = sum(macs.values())
         pace = sum(time.ms for time in times) / (work or 1)  # at which the products are taken to run
         scale = latency_ms / (pace * (work + sum(products)) or 1)

@@ -199,7 +199,8 @@ class _Loop:
             return
         assert isinstance(task, Classify) and at.shifts is not None
         if at.distortions is None:
-            found = self._vetted(partial(task.survive_distortion, strength=regulariser.distort))
+            vet = partial(task.survive_distortion, strength=regulariser.distort)
+            found = self._vetted(vet) if any(at.shifts) else at.shifts
             at.distortions = [shifted and distorted for shifted, distorted in zip(at.shifts, found, strict=True)]
         regulariser.allow(task.may_change(torch.tensor(at.distortions), self._data))
 

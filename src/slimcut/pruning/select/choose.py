@@ -104,6 +104,7 @@ def _prices(
 ) -> Scores:
     """A channel's cost depends on how wide its neighbours stay, and on which limit binds. So cut, and price again."""
     keep, prices = np.ones(len(scores), bool), np.full(len(scores), 1e-30)
+    traffic = steering.value_macs * predict.values() if steering and steering.value_macs else np.zeros(len(scores))
     for turn in range(1, _REPRICINGS + 1):
         keep = fill(scores / prices) if turn > 1 else keep
         cost = predict(keep)
@@ -111,7 +112,6 @@ def _prices(
         metric = max(loads, key=lambda key: loads[key])
         prices += turn * predict.prices(keep, metric) / (cost.as_dict()[metric] or 1)
         if steering:
-            traffic = steering.value_macs * predict.values
             work = predict.prices(keep, "macs") + traffic
             prices += turn * steering.macs_weight * work / (cost.macs + traffic[keep].sum() or 1)
     return prices
