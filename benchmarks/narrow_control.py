@@ -42,7 +42,7 @@ def layout(macs=None):
         ",".join(str(width) for width, (_, own) in zip(widths, LAYERS, strict=True) if own == stage)
         for stage in range(5)
     ]
-    return f"vgg:{',M,'.join(stages)}"
+    return f"vgg:{',M,'.join(stages)},M"
 
 
 if __name__ == "__main__":

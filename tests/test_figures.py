@@ -58,6 +58,14 @@ def test_a_benchmark_is_measured_again_when_one_that_it_imports_changes(tmp_path
         assert [each["score"] for each in kept.found(run)] == [score] * 3
 
 
+@pytest.mark.parametrize(("repeated", "seeds"), [(False, 1), (True, 3)])
+def test_a_long_run_has_one_seed_unless_it_is_to_be_repeated(tmp_path, monkeypatch, repeated, seeds):
+    monkeypatch.setattr(ledger, "SHORT", 0)
+    run, kept = Run("calendar 200{seed}", r"(?P<year>\d+)", repeated=repeated), Ledger(tmp_path, tmp_path)
+    kept.measure(run)
+    assert [each["year"] for each in kept.found(run)] == [2000, 2001, 2002][:seeds]
+
+
 def test_a_cell_has_the_mean_and_the_range_of_its_seeds():
     table = Table("t", "Row", (Column("Score", "score", spread=True),), {"a": (Run("a"),)})
     seeds = [{"score": 70, "met": False}, {"score": 71}, {"score": 75}]
@@ -73,8 +81,9 @@ def test_each_table_has_real_options_and_its_place_in_the_page(table):
 
 
 @pytest.mark.parametrize("macs", [None, 32_000_000])
-def test_the_narrow_control_has_the_size_and_the_macs_that_it_is_compared_at(macs):
+def test_the_narrow_control_differs_from_what_it_is_compared_with_in_its_widths_alone(macs):
     model = slimcut.create_model(narrow_control.layout(macs))
     found = slimcut.measure(model, example_for(card_of(model), 1))
     assert 0.94 * 3e6 < found.bytes <= 3e6
     assert found.macs == pytest.approx(macs or 12.6e6, rel=0.1)
+    assert [*map(type, model.modules())] == [*map(type, slimcut.create_model("vgg11-slim").modules())]

@@ -24,6 +24,7 @@ class Run:
     command: str
     prints: str | None = None  # a pattern with named numbers; without one, it takes --seed and --json as slimcut does
     after: "Run | None" = None
+    repeated: bool = False  # however long it takes, since it is compared with a close rival
 
 
 def _digest(*parts):
@@ -70,7 +71,8 @@ class Ledger:
         """The figures of each seed, or None until all are there."""
         paths = [self._place(run, seed).with_suffix(".json") for seed in range(SEEDS)]
         known = [json.loads(each.read_bytes()) for each in paths if each.exists()]
-        return known if known and (len(known) == SEEDS or known[0]["minutes"] >= SHORT / 60) else None
+        once = known and known[0]["minutes"] >= SHORT / 60 and not run.repeated
+        return known if once or len(known) == SEEDS else None
 
     def measure(self, run):
         """Raises filelock's Timeout if another process is at this run, or at the one that it needs."""

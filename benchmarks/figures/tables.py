@@ -1,5 +1,7 @@
 """The tables, and the commands behind each row. DATA's layout is in docs/benchmarks.md."""
 
+from dataclasses import replace
+
 from benchmarks.figures.layout import Column, Table
 from benchmarks.figures.ledger import Run
 
@@ -58,9 +60,10 @@ def vgg(time, options=""):
 
 def control(time, like=None):
     command = f"benchmarks.narrow_control {CIFAR} {{out}} {time}"
-    return Run(command + " --macs {after}/result.json" * bool(like), after=like)
+    return Run(command + " --macs {after}/result.json" * bool(like), after=like, repeated=bool(like))
 
 
+VGG = replace(vgg("10m"), repeated=True)
 SCORE, UNCUT = Column("Score", "score", spread=True), Column("Uncut", "before")
 LATENCY, MACS = Column("Latency", "latency_ms_share", "{:.0f}%"), Column("MACs", "macs_share", "{:.0f}%")
 MINUTES, MEMORY = Column("Minutes", "minutes"), Column("Peak GB", "gigabytes")
@@ -75,8 +78,8 @@ TABLES = (
         "From scratch, 10 minutes",
         SCRATCH,
         {
-            "slimcut": (vgg("10m"),),
-            "Narrow from the start, with those MACs": (control("10m", vgg("10m")),),
+            "slimcut": (VGG,),
+            "Narrow from the start, with those MACs": (control("10m", VGG),),
             "slimcut, `--max-macs 12.6M` too": (vgg("10m", " --max-macs 12.6M"),),
             "Evenly narrow from the start": (control("10m"),),
             "Torch-Pruning": (
